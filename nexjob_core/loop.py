@@ -3,6 +3,8 @@
 import logging
 import threading
 from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 
 from nexjob_core.errors import NexJobError
 from nexjob_core.text import one_line
@@ -51,7 +53,7 @@ class Loop:
         self._step = step
         self._finish = finish
         self._trouble = Trouble(what, longest_wait)
-        self._woken = threading.Event()
+        self._wakings: SimpleQueue[None] = SimpleQueue()  # an Event costs more than a small job does
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name=f"nexjob: {what}", daemon=True)
 
@@ -63,12 +65,12 @@ class Loop:
         self._thread.start()
 
     def wake(self) -> None:
-        if not self._woken.is_set():
-            self._woken.set()
+        if self._wakings.empty():
+            self._wakings.put(None)
 
     def stop(self) -> None:
         self._stopped.set()
-        self._woken.set()
+        self.wake()
 
     def join(self, timeout: float) -> bool:
         self._thread.join(max(timeout, 0))
@@ -82,8 +84,9 @@ class Loop:
                 self._stopped.wait(self._trouble.note(error))
                 continue
             self._trouble.clear()
-            self._woken.wait(wait)
-            self._woken.clear()
+            if wait > 0 or not self._wakings.empty():
+                with suppress(Empty):
+                    self._wakings.get(timeout=max(wait, 0))
         try:
             if self._finish is not None:
                 self._finish()

@@ -1,6 +1,7 @@
 """Makes a binding's jobs of its messages, without reading their bodies."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from hashlib import blake2b
 from operator import attrgetter
 from typing import TYPE_CHECKING, NamedTuple
@@ -55,6 +56,7 @@ class JobMaker:
         app, encoding, skip_null = binding.app, binding.encoding, binding.tombstones == "skip"
         trigger = binding.trigger
         unwrap = (trigger.unwrap, trigger.connector.name) if trigger.unwrap else None
+        lane_for = cache(lane_of)
         jobs = []
         for delivery in deliveries:
             body, source, identity = delivery.body, delivery.source, delivery.identity
@@ -70,7 +72,7 @@ class JobMaker:
             key, place = order_key(delivery), delivery.coordinates.get(trigger.locator)
             locator = None if place is None else locator_of(place)
             for name, envelope.to, queue, priority, scope, tokens, salt in chosen:
-                lane = None if key is None else lane_of(scope, key)
+                lane = None if key is None else lane_for(scope, key)
                 job = NewJob(
                     app, queue, name, body, seal(envelope), delivery.key, lane, binding.name, priority
                 )

@@ -36,6 +36,19 @@ def parkings(lanes: Iterable[int | None], occupied: set[int]) -> list[bool]:
     return parked
 
 
+def chains(lanes: Sequence[int | None], ids: Sequence[int]) -> tuple[list[int | None], list[bool]]:
+    """For jobs that join these lanes together: the next behind each, and whether it is another's next."""
+    following: list[int | None] = [None] * len(lanes)
+    linked = [False] * len(lanes)
+    last: dict[int, int] = {}
+    for position, lane in enumerate(lanes):
+        if lane is not None:
+            if lane in last:
+                following[last[lane]], linked[position] = ids[position], True
+            last[lane] = position
+    return following, linked
+
+
 def unclaimed_state(waits: bool, run_at: float, now: float) -> str:
     if waits:
         return State.WAITING.value

@@ -19,6 +19,8 @@ log = logging.getLogger("nexjob")
 
 LARGEST_BATCH = 1000
 LINGER = 0.02
+"""How long after a write the next results may gather, if nothing waits for them."""
+WORTH_A_WRITE = 500
 
 Result = tuple[Run, Move]
 
@@ -37,16 +39,34 @@ class Finisher:
         self._on_written = on_written
         self._unwritten: deque[Result] = deque()
         self._largest = self._size = LARGEST_BATCH if app.batch_ack else 1
+        self._linger_until = 0.0
+        self._is_lingering = False
         self._maybe_written: set[Run] = set()
         self.loop = Loop("Writing results", self._write)
 
     def submit(self, run: Run, move: Move) -> None:
         self._unwritten.append((run, move))
+        if run.job.batch is not None:  # it keeps its slot until it is written
+            self._linger_until = 0.0
+        elif self._is_lingering and len(self._unwritten) < WORTH_A_WRITE:
+            return
         self.loop.wake()
 
+    def reconsider(self) -> None:
+        """Something may have come to wait for the results."""
+        if self._is_lingering and not self._may_linger():
+            self.loop.wake()
+
     def _write(self) -> float:
+        self._is_lingering = True  # before looking, so that a change meanwhile wakes us
+        if 0 < len(self._unwritten) < WORTH_A_WRITE and self._may_linger():
+            if (left := self._linger_until - time.monotonic()) > 0:
+                return left
+        self._is_lingering = False
         if not self._unwritten:
             return 60
+        if self._app.batch_ack:
+            self._linger_until = time.monotonic() + LINGER
         results = self._take()
         moves = [each for run, move in results for each in (move, *run.others)]
         try:
@@ -62,8 +82,6 @@ class Finisher:
             self._report_refusals(results, made)
         count_results(results, made)
         self._on_written(results)
-        if self._app.batch_ack and len(self._unwritten) < LARGEST_BATCH and self._may_linger():
-            time.sleep(LINGER)  # a stream's results then gather, which leaves the database to its claims
         return 0
 
     def _take(self) -> list[Result]:

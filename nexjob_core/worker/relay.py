@@ -38,9 +38,9 @@ class Relay:
         """Held while the store may count a job as ours that we do not yet know of."""
 
     @property
-    def is_slack(self) -> bool:
-        """Whether slots are spare, and no job was waiting for the last write."""
-        return self.is_open and self._found_none and not self._control.has_gates
+    def may_linger(self) -> bool:
+        """Whether other jobs fill the slots, or else no job was waiting for the last write."""
+        return (self._found_none if self.is_open else not self.keeping) and not self._control.has_gates
 
     def offer(self, run: Run, move: Move) -> bool:
         """Says whether the run keeps its slot."""

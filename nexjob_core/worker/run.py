@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("nexjob")
 
+_SUCCEEDED = State.SUCCEEDED  # on Python 3.11, looking up a member costs as much as a call
+
 
 class Stop(Enum):
     """Why a handler is told to stop."""
@@ -176,6 +178,9 @@ class Run(Traced):
         )
 
     def outcome(self, error: BaseException | None) -> Move:
+        if error is None and self.stop is None and self._middleware is None and self.span is None:
+            running_job.set(None)
+            return self.success()  # as below, by a shorter way
         failed = error is not None
         error = self._conclude(error)
         if self.stop is Stop.RELEASE and (self.heeded or failed):
@@ -187,10 +192,10 @@ class Run(Traced):
         return move
 
     def success(self) -> Move:
-        if self.stop is Stop.CANCEL:
+        if self.stop is not None and self.stop is Stop.CANCEL:
             return self._move(State.CANCELLED)
         self.dependency_failed = False
-        move = self._move(State.SUCCEEDED)
+        move = self._move(_SUCCEEDED)
         move.keep = self.job.keep_on_success
         if self._follow_ups:
             move.then = tuple(self._follow_ups)

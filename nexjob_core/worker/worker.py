@@ -30,6 +30,8 @@ GATED_LOOK = 0.05
 """How old the knowledge of ready lines may be when permits are taken on it."""
 PROMOTE_GAP = 0.05
 MOST_UNWRITTEN = 1000
+HEAD_START = 0.0001
+"""For jobs that were just claimed. Quick ones end in it, and their slots are then filled by one claim."""
 
 
 class Worker:
@@ -149,6 +151,7 @@ class Worker:
             taken, batch_wait = self._batches.fill(free - claimed)
             wait = min(wait, batch_wait)
         self._relay.is_open = taken + claimed < free
+        self.holdings.finisher.reconsider()
         if lines.has_news or 0 < free == taken + claimed:
             return 0
         # After a claim, one more look soon: the store may have passed over a job that had only just come.
@@ -159,6 +162,8 @@ class Worker:
             self.control.grants(self.lines.in_turn(), self.lines.ready, free), free
         )
         self.holdings.take(claims)
+        if len(claims) == free:
+            time.sleep(HEAD_START)
         return len(claims)
 
     def claim_from_store(self, grants: list[Grant], limit: int) -> list[Claim]:
@@ -205,12 +210,13 @@ class Worker:
     def on_written(self, results: list[Result]) -> None:
         own_work = shared_work = False
         follow_ups: set[Line] = set()
+        enqueued, may_have_heads = State.ENQUEUED, not self._relay.left_no_head
         for run, move in results:
             if move.then:
                 follow_ups.update((job.queue, job.name) for job in move.then)
-            if move.then or move.to is State.ENQUEUED or run.job.batch is not None:
+            if move.then or move.to is enqueued or run.job.batch is not None:
                 shared_work = True
-            elif run.claim.lane is not None and (run.written or not self._relay.left_no_head):
+            elif run.claim.lane is not None and (may_have_heads or run.written):
                 own_work = True
                 # A binding's lane has one job name; in any other, the next may be for another worker.
                 shared_work = shared_work or run.claim.binding is None

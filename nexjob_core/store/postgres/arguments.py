@@ -10,11 +10,14 @@ import msgspec
 from psycopg.postgres import types
 
 from nexjob_core.store.postgres.cursors import START
+from nexjob_core.store.rules import chains
 from nexjob_core.store.sql import key_hash
 from nexjob_core.store.values import Grant, Heir, Keep, Move, NewJob, Progress, State
 
 _BLOBS, _TEXTS = types["bytea"].oid, types["text"].oid
-_NO_JOBS: list[object] = ["[]", "{}", *[None] * 18]
+SMALLEST_PACK = 2
+
+_NO_JOBS: list[object] = ["[]", "{}", *[None] * 21]
 
 _json = msgspec.json.Encoder().encode
 
@@ -37,13 +40,16 @@ def job_columns(jobs: Sequence[NewJob], rides_on: Sequence[int] = ()) -> list[ob
     tokens = [job.token for job in jobs]
     if not any(tokens):
         tokens = []
+    lanes = [job.lane for job in jobs]
+    packable = _are_packable(jobs)
+    following, linked = chains(lanes, range(1, len(jobs) + 1)) if packable else ([], [])
     children = [(position, job) for position, job in enumerate(jobs, 1) if job.parents]
     edges = [(position, parent) for position, job in children for parent in set(job.parents)]
     return [
         as_json([{"line": line, "app": a, "queue": q, "name": n} for (a, q, n), line in lines.items()]),
         _literal([lines[each] for each in names]),
-        _literal([job.lane for job in jobs]),
-        _array(_TEXTS, [None if job.binding is None else job.binding.encode() for job in jobs]),
+        _literal(lanes),
+        _array(_TEXTS, [None if job.binding is None else job.binding.encode() for job in (jobs[:1] if packable else jobs)]),
         _literal([job.priority or None for job in jobs]),
         _literal([job.delay or None for job in jobs]),
         _literal([job.run_at for job in jobs]),
@@ -58,6 +64,9 @@ def job_columns(jobs: Sequence[NewJob], rides_on: Sequence[int] = ()) -> list[ob
         _array(_TEXTS, list(map(_terms, jobs)) if any(t.lifetime for t in tokens if t) else []),
         _literal([job.locator for job in jobs]),
         _literal([key_hash(job.key) for job in jobs]),
+        packable,
+        _literal(linked),
+        _literal(following),
         _literal([position for position, _ in edges]),
         _literal([parent for _, parent in edges]),
     ]
@@ -68,7 +77,7 @@ def move_columns(moves: Sequence[Move]) -> list[object]:
     ridden = [move for move in moves if move.then]
     # A finisher and a rescuer may both move the same jobs, so they must lock them in one order.
     moves = sorted(moves, key=attrgetter("id"))
-    everything = Keep.ALL
+    everything, succeeded = Keep.ALL, State.SUCCEEDED
     discarding = [move for move in moves if move.keep != everything and move.to != State.ENQUEUED]
     return [
         _literal([move.id for move in moves]),
@@ -76,6 +85,12 @@ def move_columns(moves: Sequence[Move]) -> list[object]:
         _literal([move.to for move in moves]),
         _literal([move.attempt for move in moves]),
         _literal([move.duration for move in moves]),
+        _literal(
+            [
+                move.to is succeeded and move.attempt == 1 and move.keep is everything and move.report is None and move.progress is None
+                for move in moves
+            ]
+        ),
         _literal([move.delay or None for move in moves]),
         _array(_TEXTS, [None if move.report is None else _json(move.report) for move in moves]),
         _array(_BLOBS, [move.progress for move in moves]),
@@ -113,6 +128,20 @@ def grants_argument(grants: Mapping[int, Grant], cursors: Mapping[int, int]) -> 
             }
             for line, grant in grants.items()
         ]
+    )
+
+
+def _are_packable(jobs: Sequence[NewJob]) -> bool:
+    """Whether they have one binding, are due now, and wait for nothing but their lanes."""
+    binding = jobs[0].binding
+    return len(jobs) >= SMALLEST_PACK and not any(
+        job.binding != binding
+        or job.delay
+        or job.run_at is not None
+        or job.expires_after is not None
+        or job.parents
+        or (job.token and job.token.lifetime)
+        for job in jobs
     )
 
 

@@ -1,7 +1,7 @@
 """One connection, and a short way through it for the statements that run all the time."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +11,7 @@ from psycopg.errors import error_from_result
 from psycopg.pq import ExecStatus, Format, TransactionStatus
 from psycopg.pq.abc import PGresult
 
-from nexjob_core.store.postgres.queries import FREQUENT, QUERIES
+from nexjob_core.store.postgres.queries import FREQUENT, QUERIES, SEARCHES
 
 Row = tuple[Any, ...]
 
@@ -51,6 +51,13 @@ class Connection(psycopg.Connection[Row]):
         rows = self._loader.load_rows(0, result.ntuples, tuple)
         self._loader.set_pgresult(None)  # or an idle connection would keep the bodies
         return rows
+
+    def search(self, name: str, arguments: Sequence[object] | Mapping[str, object]) -> list[Row]:
+        """Runs a statement of search.sql."""
+        with self.pipeline():  # one transaction, even behind PgBouncer
+            self.execute(QUERIES["before_search"])
+            cursor = self.execute(SEARCHES[name], arguments, binary=True)
+        return cursor.fetchall()
 
     @cached_property
     def _loader(self) -> abc.Transformer:

@@ -1,10 +1,12 @@
 -- The statements that are prepared. Each `%s` is the next argument.
 
 -- name: new_jobs
-row(%s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s)::nexjob_store.new_jobs
+row(
+    %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s
+)::nexjob_store.new_jobs
 
 -- name: moves
-row(%s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s)::nexjob_store.moves, {new_jobs}
+row(%s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s)::nexjob_store.moves, {new_jobs}
 
 -- name: enqueue
 select nexjob_store.enqueue({new_jobs}, %s, %s)::text

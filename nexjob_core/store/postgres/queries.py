@@ -17,4 +17,5 @@ def _numbered(statement: bytes) -> bytes:
 
 
 FREQUENT = {name: _numbered(statement) for name, statement in _statements("frequent.sql").items()}
-QUERIES = _statements("queries.sql") | _statements("search.sql") | _statements("search.sql", "desc")
+QUERIES = _statements("queries.sql")
+SEARCHES = _statements("search.sql") | _statements("search.sql", "desc")

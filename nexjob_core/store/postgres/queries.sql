@@ -36,8 +36,12 @@ order by key limit %(limit)s
 
 -- name: stage
 insert into nexjob_store.records
-select cast(:prefix as text) || lpad(nextval('nexjob_store.places')::text, 19, '0'), 1, now(), cast(:value as bytea)
+select cast(:prefix as text) || lpad(nextval('nexjob_store.stagings')::text, 19, '0'), 1, now(), cast(:value as bytea)
 from nexjob_store.meta where store_id = :store
+
+-- name: before_search
+-- The planner takes a pack for thousands of jobs, and would spend a second on compiling a query of a millisecond.
+select set_config('jit', 'off', true)
 
 -- name: begin
 begin isolation level read committed

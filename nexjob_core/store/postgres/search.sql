@@ -34,9 +34,25 @@ array(select line from nexjob_store.lines where {of_lines})
 
 -- name: their_jobs
 cross join lateral (
-    select * from nexjob_store.jobs
-    where id = wanted and line = its_line and finished = any (%(finished)s::boolean[])
-    limit 1
+    select job.*, queue, name, created_at, tags, key, envelope, body, trimmed, lane, locator, follows
+    from (
+        select wanted as id, binding, state, priority, attempt, fence, worker, run_at, started_at, finished_at, holds_key,
+            progress, cause, false as parked
+        from (
+            select * from nexjob_store.history
+            where true = any (%(finished)s::boolean[]) and line = its_line and id >= wanted
+            order by id limit 1
+        ) history
+        where id - earlier <= wanted
+        union all
+        select id, binding, state, priority, attempt, fence, worker, run_at, started_at, finished_at, holds_key,
+            progress, cause, parked
+        from nexjob_store.unfinished
+        where false = any (%(finished)s::boolean[]) and block = nexjob_store.block(wanted) and id = wanted
+        limit 1
+    ) job
+    cross join lateral (select * from nexjob_store.inputs where id = wanted limit 1) input
+    cross join lateral (select * from nexjob_store.lines where line = its_line limit 1) line
 ) job
 
 -- name: from_inputs
@@ -75,12 +91,15 @@ order by id {direction}
 -- name: count_from_inputs
 select count(*) from {from_inputs}
 
--- name: first_ids
+-- name: of_time_stored
 -- An input is looked up a job at a time. Given a join, the planner may read all of them.
-{of_state} and {of_page} and (
+(
     (%(since)s::float8 is null and %(until)s::float8 is null)
     or (select {of_time} from nexjob_store.inputs where inputs.id = job.id)
 )
+
+-- name: first_ids
+{of_state} and {of_page} and {of_time_stored}
 order by id {direction} limit %(limit)s
 
 -- name: unfinished
@@ -102,9 +121,27 @@ select {row} from (
         union all
         ({unfinished} and state <> 'processing' and state <> 'failed' and {first_ids})
         union all
+        (
+            select id, line from (select *, null as cause from nexjob_store.packed) job
+            where false = any (%(finished)s::boolean[]) and %(holds_key)s::boolean is not true and line = any ({lines})
+                and (%(above)s::bigint is null or block >= nexjob_store.block(%(above)s))
+                and (%(below)s::bigint is null or block <= nexjob_store.block(%(below)s))
+                and {of_state} and {of_page} and {of_time_stored}
+            order by block {direction}, id {direction} limit %(limit)s
+        )
+        union all
         select job.* from kinds cross join lateral (
-            select id, line from nexjob_store.history job
-            where line = of_line and state = 'succeeded' and {of_holding} and {first_ids}
+            select each as id, line from (
+                select * from nexjob_store.history job
+                where line = of_line and state = 'succeeded' and {of_holding} and {of_state} and {of_time_stored}
+                    and (%(above)s::bigint is null or id > %(above)s)
+                    and (%(below)s::bigint is null or (id < %(below)s::bigint + 256 and id - earlier < %(below)s))
+                order by id {direction}
+            ) job
+            cross join lateral (
+                select id as each from generate_series(job.id - earlier, job.id) id where {of_page} order by id {direction}
+            ) ids
+            limit %(limit)s
         ) job
         where in_state = 'succeeded'
         union all
@@ -120,14 +157,30 @@ select {row} from (
 order by wanted {direction}
 
 -- name: count_from_lines
-select count(*) from nexjob_store.jobs
-where finished = any (%(finished)s::boolean[]) and line = any ({lines}) and {of_jobs}
+select coalesce(sum(1 + earlier), 0)::bigint
+from (
+    select id, line, binding, state, attempt, run_at, holds_key, cause, 0 as earlier from nexjob_store.unfinished
+    where false = any (%(finished)s::boolean[])
+    union all
+    select id, line, binding, state, attempt, run_at, holds_key, cause, earlier from nexjob_store.history
+    where true = any (%(finished)s::boolean[])
+) job
+left join nexjob_store.inputs on inputs.id = job.id
+where job.line = any ({lines}) and {of_jobs}
 
 -- name: details
 -- Heads have no index, so one scan serves all the jobs. With one a job, the planner would also turn to JIT.
-with found as (select job.* from {from_inputs}), heads as materialized (
-    select id, lane from nexjob_store.live
-    where not parked and lane in (select lane from found where parked and state = 'waiting')
+with found as (select job.* from {from_inputs}), behind as (
+    select lane from found where parked and state = 'waiting'
+), heads as materialized (
+    select id, lane from (
+        select id, lane from nexjob_store.live where not parked
+        union all
+        select id, lane from nexjob_store.packs, nexjob_store.inputs_of(ready) where not isempty(ready)
+        union all
+        select id, lane from nexjob_store.held_packs, nexjob_store.inputs_of(ids)
+    ) head
+    where exists (select from behind) and lane in (select lane from behind)
 )
 select {row}, body, envelope, (
     select coalesce(jsonb_agg(report || jsonb_build_object(
@@ -144,17 +197,22 @@ from found job
 order by id
 
 -- name: held
-select {row} from nexjob_store.jobs
-where id = any ((select nexjob_store.held(%(app)s, %(worker)s, %(skip_locked)s))::bigint[]) and not finished
+select {row} from unnest(nexjob_store.held(%(app)s, %(worker)s, %(skip_locked)s)) wanted
+cross join lateral (select line as its_line from nexjob_store.inputs where id = wanted limit 1) input
+{their_jobs}
 order by id
 
 -- name: tally
-select queue, name, state::text, count, cause
+select queue, name, state::text, sum(count)::bigint, cause
 from (
     select line, state, case when %(by_cause)s then cause end as cause, count(*) from nexjob_store.live
     where %(live)s and state <> 'failed' and state = any (%(states)s::nexjob_store.state[])
         and (not %(by_cause)s or cause is not null)
     group by 1, 2, 3
+    union all
+    select line, state, null, count(*) from nexjob_store.packed
+    where %(live)s and not %(by_cause)s and state = any (%(states)s::nexjob_store.state[])
+    group by 1, 2
     union all
     select line, state, case when %(by_cause)s then cause end, sum(count)::bigint from nexjob_store.totals
     where state = any (%(states)s::nexjob_store.state[]) and (not %(by_cause)s or cause <> '')
@@ -162,14 +220,27 @@ from (
 ) tally
 join nexjob_store.lines using (line)
 where app = %(app)s and count > 0
+group by queue, name, state, cause
 
 -- name: blocked
-select head.id, behind
-from nexjob_store.live head
-cross join lateral (select count(*) as behind from nexjob_store.live where parked and lane = head.lane) queued
-where not parked and lane is not null and state in ('scheduled', 'waiting', 'failed')
-    and line = any (array(select nexjob_store.lines_of(%s))) and behind > 0
-order by behind desc, id limit %s
+with heads as (
+    select id, lane from nexjob_store.live
+    where not parked and lane is not null and state in ('scheduled', 'waiting', 'failed')
+        and line = any (array(select nexjob_store.lines_of(%s)))
+)
+select min(id) as head, count(*) - 1 as behind
+from (
+    select id, lane from heads
+    union all
+    select null, lane from heads cross join lateral (
+        select from nexjob_store.live where parked and lane = heads.lane offset 0
+    ) job
+    union all
+    select null, lane from nexjob_store.packs, nexjob_store.inputs_of(waiting)
+    where exists (select from heads) and (lane in (select lane from heads)) is true
+) job
+group by lane having count(*) > 1
+order by behind desc, head limit %s
 
 -- name: minutes
 -- Counts are summed as floats, which are exact far beyond any of them and much quicker than numeric.

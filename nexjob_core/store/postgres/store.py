@@ -25,7 +25,7 @@ from nexjob_core.store.postgres.arguments import (
 from nexjob_core.store.postgres.connection import Connection, Row
 from nexjob_core.store.postgres.connections import Connections
 from nexjob_core.store.postgres.cursors import START, Cursors
-from nexjob_core.store.postgres.queries import FREQUENT, QUERIES
+from nexjob_core.store.postgres.queries import FREQUENT, QUERIES, SEARCHES
 from nexjob_core.store.postgres.transaction import PostgresTransaction
 from nexjob_core.store.postgres.wakeups import PostgresListener, send
 from nexjob_core.store.rules import purge_reach, stale
@@ -107,7 +107,7 @@ class PostgresStore:
             asked, versions = grants_argument(by_line, cursors), as_json(dict(guards)) if guards else None
             rows = self._rows("claim", [worker, fence, asked, limit, versions, self.clock.offset])
             if rows and rows[0][0] is None:
-                raise stale(rows[0][5])
+                raise stale(rows[0][2])
             return rows
 
         cursors = self._cursors.current()
@@ -116,8 +116,8 @@ class PostgresStore:
             rows = take({})
             self._cursors.restart(time.monotonic() - began)
         # In order of place, so a line's last may not have its highest turn. Any turn that was taken is safe.
-        self._cursors.advance({row[1]: row[2] for row in rows if row[2] is not None})
-        return [Claim(row[0], fence, (grant := by_line[row[1]]).queue, grant.name, *row[3:]) for row in rows]
+        self._cursors.advance({line: turn for line, turn, *_ in rows if turn is not None})
+        return _claims(rows, fence, {line: (grant.queue, grant.name) for line, grant in by_line.items()})
 
     def move(self, moves: Sequence[Move]) -> list[bool]:
         return self._moved(moves, self._rows("move", [*move_columns(moves), self.clock.offset])[0])
@@ -127,7 +127,7 @@ class PostgresStore:
         rows = self._rows(
             "relay", [*move_columns(moves), *heir_columns(heir, fence, lines), self.clock.offset]
         )
-        claims = [Claim(row[3], fence, *lines[row[4]], *row[6:-1]) for row in rows if row[3] is not None]
+        claims = _claims([row[3:-1] for row in rows if row[3] is not None], fence, lines)
         return Relayed(self._moved(moves, rows[0][:3]), claims, passed_over=rows[0][1] is not None)
 
     def begin(self) -> PostgresTransaction:
@@ -180,7 +180,7 @@ class PostgresStore:
         return [worker for (worker,) in self._rows("holders", [app])]
 
     def held(self, app: str, worker: str, *, skip_locked: bool = False) -> list[JobRow]:
-        rows = self._rows("held", {"app": app, "worker": worker, "skip_locked": skip_locked})
+        rows = self._rows("held", {"app": app, "worker": worker, "skip_locked": skip_locked, "finished": [False]})
         # The ids come from a later snapshot than the rows, so a job may have changed hands in between.
         return [
             job for job in map(search.job_row, rows) if (job.state, job.worker) == (State.PROCESSING, worker)
@@ -266,10 +266,24 @@ class PostgresStore:
                 try:
                     if query in FREQUENT:
                         return connection.call(query, list(arguments))
+                    if query in SEARCHES:
+                        return connection.search(query, arguments)
                     return connection.execute(QUERIES[query], arguments, binary=True).fetchall()
                 except (SerializationFailure, DeadlockDetected):
                     connection.rollback()
             raise StoreUnavailable("PostgreSQL is busy: other transactions keep changing the same jobs.")
+
+
+def _claims(rows: list[Row], fence: int, lines: Mapping[int, tuple[str, str]]) -> list[Claim]:
+    """Each row is a `nexjob_store.claim`."""
+    claims = []
+    for line, _, binding, attempt, progress, overdue, waited, *columns in rows:
+        queue, name = lines[line]
+        claims += [
+            Claim(id, fence, queue, name, attempt, lane, binding, body, envelope, key, progress, overdue, waited)
+            for id, lane, body, envelope, key in zip(*columns, strict=True)
+        ]
+    return claims
 
 
 def _label(session: str) -> str:

@@ -20,7 +20,7 @@ create type nexjob_store.state as enum (
 );
 
 create sequence nexjob_store.ids;
-create sequence nexjob_store.places;
+create sequence nexjob_store.stagings;
 
 -- A line is the jobs of one name in one queue. Other tables refer to it by a hash of these three names.
 create table nexjob_store.lines (
@@ -32,14 +32,19 @@ create table nexjob_store.lines (
 create index lines_by_app on nexjob_store.lines (app);
 
 -- Written once, so that a body is never copied as its job changes state.
+-- Jobs that are packed together form a chain in each lane: each names the `next`, and the first `leads` if it
+-- had to wait.
 -- `terms` are those of a token that has a lifetime: its app, digest, states and seconds.
 create table nexjob_store.inputs (
     id bigint primary key,
     line bigint not null,
     created_at timestamptz not null,
+    lane bigint,
+    next bigint,
     locator bigint,
     follows bigint,
     key_hash bigint,  -- because a key may be too long for an index
+    leads boolean,
     tags jsonb,
     key bytea,
     envelope bytea,
@@ -55,10 +60,11 @@ end $$;
 create index inputs_by_locator on nexjob_store.inputs (locator) where locator is not null;
 create index inputs_by_key on nexjob_store.inputs (key_hash, id) with (deduplicate_items = off)
 where key_hash is not null;
+create index inputs_leading on nexjob_store.inputs (lane, id) with (deduplicate_items = off) where leads;
 create index inputs_by_follows on nexjob_store.inputs (follows) where follows is not null;
 create index inputs_by_tag on nexjob_store.inputs using gin (tags) where tags is not null;
 
--- Unfinished jobs. `place` orders a lane, and `turn` a line; `parked` means behind the lane's head.
+-- Unfinished jobs that are in no pack. `place` orders a lane, and `turn` a line; `parked` means behind the lane's head.
 -- A failed job that holds its lane leaves a row here, in state 'failed', which the lane cannot get past.
 -- Pages are left half empty, so that a row's next version goes beside it.
 create table nexjob_store.live (
@@ -73,6 +79,7 @@ create table nexjob_store.live (
     attempt integer not null,
     parked boolean not null,
     lane bigint,
+    next bigint,
     started_at timestamptz,
     binding text,
     worker text,
@@ -97,8 +104,48 @@ create index live_expiring on nexjob_store.live (line, expires_at)
 where expires_at is not null and state < 'processing';
 create index live_by_cause on nexjob_store.live (cause, id) where cause is not null;
 
+-- A pack is one row for many jobs that were stored together, are alike and have yet to be tried. Its ids are
+-- all of one block. Its `waiting` jobs are behind their lanes' heads, and its `ready` ones are enqueued.
+create table nexjob_store.packs (
+    block bigint not null,
+    line bigint not null,
+    turn bigint not null,  -- that of its first job
+    run_at timestamptz not null,
+    priority integer not null,
+    has_lanes boolean not null,
+    binding text,
+    waiting int8multirange not null,
+    ready int8multirange not null
+) with (fillfactor = 50, autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_cost_delay = 0);
+create index packs_by_block on nexjob_store.packs (block);
+create index packs_ready on nexjob_store.packs (line, turn) where not isempty(ready);
+
+-- The jobs that one claim took from one pack.
+create table nexjob_store.held_packs (
+    block bigint not null,
+    line bigint not null,
+    fence bigint not null,
+    run_at timestamptz not null,
+    started_at timestamptz not null,
+    priority integer not null,
+    has_lanes boolean not null,
+    binding text,
+    worker text not null,
+    ids int8multirange not null
+) with (autovacuum_vacuum_cost_delay = 0);
+create index held_packs_by_block on nexjob_store.held_packs (block, fence);
+
+create function nexjob_store.block(id bigint) returns bigint language sql immutable as $$ select id >> 8 $$;
+
+-- It is inlined where it is used.
+create function nexjob_store.members(ids int8multirange) returns table (id bigint) language sql immutable as $$
+    select generate_series(lower(span), upper(span) - 1) from (select unnest(ids) as span) spans
+$$;
+
 -- Without a key, updates would be refused in a database that publishes all its tables.
 alter table nexjob_store.live replica identity full;
+alter table nexjob_store.packs replica identity full;
+alter table nexjob_store.held_packs replica identity full;
 alter table nexjob_store.meta replica identity full;
 
 -- A row for each lane that has a head. Whoever adds to a lane, or closes it, locks its row first.
@@ -107,6 +154,7 @@ create table nexjob_store.lanes (
 ) with (autovacuum_vacuum_cost_delay = 0);
 
 -- A job is found here by its line, which its input tells, so that one index also serves listing and purging.
+-- Jobs that succeeded in one pack and have consecutive ids share the row of the last, which counts the `earlier`.
 create table nexjob_store.history (
     id bigint not null,
     line bigint not null,
@@ -116,13 +164,13 @@ create table nexjob_store.history (
     state nexjob_store.state not null,
     priority integer not null,
     attempt integer not null,
-    lane bigint,
     started_at timestamptz,
     binding text,
     worker text,
     holds_key boolean,
     progress bytea,
     cause text collate "C",
+    earlier integer not null default 0,
     primary key (line, id)
 );
 create index history_unsuccessful on nexjob_store.history (line, state, id) where state <> 'succeeded';
@@ -196,22 +244,42 @@ create table nexjob_store.minutes (
     primary key (line, start, state, fingerprint, shard)
 ) with (fillfactor = 80);
 
-create view nexjob_store.jobs as
-select job.*, app, queue, name, created_at, tags, key, envelope, body, trimmed, locator, follows
+create view nexjob_store.packed as
+select block, id, line, binding, state, priority, attempt, fence, worker, run_at, started_at
 from (
-    select id, line, binding, state, priority, attempt, fence, worker, run_at, started_at,
-        null::timestamptz as finished_at, false as finished, null::boolean as holds_key, lane, progress, cause,
-        parked
-    from nexjob_store.live
-    where state = 'processing'
+    select block, waiting as ids, line, binding, 'waiting'::nexjob_store.state as state, priority, 0 as attempt,
+        0::bigint as fence, null as worker, run_at, null::timestamptz as started_at
+    from nexjob_store.packs
     union all
-    select id, line, binding, state, priority, attempt, fence, worker, run_at, started_at,
-        null, false, null, lane, progress, cause, parked
-    from nexjob_store.live
-    where state <> 'processing' and state <> 'failed'
+    select block, ready, line, binding, 'enqueued', priority, 0, 0, null, run_at, null from nexjob_store.packs
     union all
-    select id, line, binding, state, priority, attempt, fence, worker, run_at, started_at,
-        finished_at, true, holds_key, lane, progress, cause, false
+    select block, ids, line, binding, 'processing', priority, 1, fence, worker, run_at, started_at
+    from nexjob_store.held_packs
+) pack
+cross join lateral nexjob_store.members(ids);
+
+-- A row for each unfinished job. To find one quickly, name its block as well as its id.
+create view nexjob_store.unfinished as
+select nexjob_store.block(id), id, line, binding, state, priority, attempt, fence, worker, run_at, started_at,
+    null::timestamptz as finished_at, null::boolean as holds_key, progress, cause, parked
+from nexjob_store.live where state = 'processing'
+union all
+select nexjob_store.block(id), id, line, binding, state, priority, attempt, fence, worker, run_at, started_at,
+    null, null, progress, cause, parked
+from nexjob_store.live where state <> 'processing' and state <> 'failed'
+union all
+select *, null, null, null, null, state = 'waiting' from nexjob_store.packed;
+
+create view nexjob_store.jobs as
+select job.*, finished_at is not null as finished, app, queue, name, created_at, tags, key, envelope, body, trimmed, lane,
+    locator, follows
+from (
+    select id, line, binding, state, priority, attempt, fence, worker, run_at, started_at, finished_at, holds_key,
+        progress, cause
+    from nexjob_store.unfinished
+    union all
+    select generate_series(id - earlier, id), line, binding, state, priority, attempt, fence, worker, run_at, started_at,
+        finished_at, holds_key, progress, cause
     from nexjob_store.history
 ) job
 left join nexjob_store.lines on lines.line = job.line
@@ -223,21 +291,31 @@ create type nexjob_store.new_jobs as (
     run_at double precision[], tags text[], scope text[], digest bytea[], key bytea[], envelope bytea[],
     body bytea[], rides_on bigint[], expires_after double precision[], terms text[],
     locator bigint[], key_hash bigint[],
-    child integer[], parent bigint[]  -- an item for each edge; `child` is a position in the batch
+    packable boolean, linked boolean[], next integer[],  -- `next` is a position in the batch
+    child integer[], parent bigint[]  -- an item for each edge; `child` is a position too
 );
 create type nexjob_store.moves as (
     id bigint[], fence bigint[], state nexjob_store.state[], attempt integer[], duration double precision[],
+    plain boolean[],  -- a first attempt's success that leaves nothing to keep or to drop
     delay double precision[], report text[], progress bytea[], hold boolean[],
     to_trim bigint[], to_drop bigint[]  -- ids
 );
-create type nexjob_store.grant as (line bigint, queue integer, most integer, per_key integer, after bigint);
+create type nexjob_store.grant as (
+    line bigint, queue integer, most integer, per_key integer, after bigint, most_packed integer
+);
+-- Jobs that were claimed together and are alike. `turn` is that of the last.
 create type nexjob_store.claim as (
-    id bigint, line bigint, turn bigint, attempt integer, lane bigint, binding text,
-    body bytea, envelope bytea, key bytea, progress bytea, overdue boolean, waited double precision
+    line bigint, turn bigint, binding text, attempt integer, progress bytea, overdue boolean, waited double precision,
+    ids bigint[], lanes bigint[], bodies bytea[], envelopes bytea[], keys bytea[]
 );
 create type nexjob_store.heir as (worker text, fence bigint, lines bigint[], guards jsonb);
--- How many moves were made, and what is left to do for them.
+-- Where in its lane a head stood, and where the next job does, if that is known.
+create type nexjob_store.spot as (lane bigint, place bigint, next bigint);
+-- Some of the jobs of a pack.
+create type nexjob_store.cut as (tid tid, ids int8multirange);
+-- The moves that were made, and what is left to do for them. `loose` has the `next` of each job that has left from
+-- behind its lane's head.
 create type nexjob_store.moved as (
-    made bigint, first_turn bigint, vacant bigint[], places bigint[], tied_ids bigint[],
+    count bigint, ids int8multirange, first_turn bigint, vacant nexjob_store.spot[], loose bigint[], tied_ids bigint[],
     counted nexjob_store.minutes[]
 );

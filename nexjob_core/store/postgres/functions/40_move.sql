@@ -8,18 +8,24 @@ begin
 end $$;
 
 create or replace function nexjob_store.count_moves(counted nexjob_store.minutes[]) returns void language plpgsql as $$
+declare
+    kind nexjob_store.minutes;
 begin
-    insert into nexjob_store.totals as total
-    select line, state, fingerprint, shard, count from unnest(counted) where state <> 'enqueued'
-    order by 1, 2, 3
-    on conflict on constraint totals_pkey do update set count = total.count + excluded.count;
-
-    insert into nexjob_store.minutes as minute
-    select * from unnest(counted) order by line, state, fingerprint
-    on conflict on constraint minutes_pkey do update
-    set count = minute.count + excluded.count,
-        run_seconds = minute.run_seconds + excluded.run_seconds,
-        wait_seconds = minute.wait_seconds + excluded.wait_seconds;
+    if cardinality(counted) > 1 then
+        counted := array(select each from unnest(counted) each order by line, state, fingerprint);
+    end if;
+    foreach kind in array coalesce(counted, '{}') loop
+        if kind.state <> 'enqueued' then
+            insert into nexjob_store.totals as total
+            values (kind.line, kind.state, kind.fingerprint, kind.shard, kind.count)
+            on conflict on constraint totals_pkey do update set count = total.count + kind.count;
+        end if;
+        insert into nexjob_store.minutes as minute values (kind.*)
+        on conflict on constraint minutes_pkey do update
+        set count = minute.count + kind.count,
+            run_seconds = minute.run_seconds + kind.run_seconds,
+            wait_seconds = minute.wait_seconds + kind.wait_seconds;
+    end loop;
 end $$;
 
 -- Takes the rows out of `live`, and puts each where its move says.
@@ -37,35 +43,34 @@ begin
                 unnest(moves.progress) as progress, unnest(moves.hold) as hold
         ) m
         where job.ctid = m.tid and job.fence = m.fence  -- older servers follow a `ctid` to a newer version
-        returning id, line, place, turn, job.fence, run_at, state, priority, attempt, parked, lane,
+        returning id, line, place, turn, job.fence, run_at, state, priority, attempt, parked, lane, next,
             started_at, binding, worker, expires_at, awaits, tied,
             coalesce(m.progress, job.progress) as progress,
             coalesce(
                 report #>> '{error,fingerprint}', case when target = 'enqueued' and attempts > 0 then cause end
             ) as cause,
-            case when lane is not null then hold end as holds, target, attempts, duration, delay, report
+            case when lane is not null then hold end as holds, target, attempts, duration, delay, report,
+            lane is not null and target <> 'enqueued' and hold is null as leaves_lane
     ), went_back as (
         insert into nexjob_store.live
         select id, line, place, turn, fence + 1, due,
             case when holds then 'failed' else nexjob_store.resting(parked or awaits is not null, due, now) end,
-            priority, attempts, parked, lane, started_at, binding, worker, expires_at, awaits, tied, progress,
+            priority, attempts, parked, lane, next, started_at, binding, worker, expires_at, awaits, tied, progress,
             cause
         from moved, lateral (select now + coalesce(delay, 0) * interval '1 second' as due) due
         where target = 'enqueued' or holds
     ), finished as (
         insert into nexjob_store.history
-        select id, line, fence + 1, run_at, now, target, priority, attempts, lane, started_at, binding,
+        select id, line, fence + 1, run_at, now, target, priority, attempts, started_at, binding,
             worker, holds, progress, cause
         from moved where target <> 'enqueued'
     ), reported as (
         insert into nexjob_store.attempts
         select id, fence, now, started_at, attempt, worker, report from moved where report is not null
     )
-    select count(*), min(turn) filter (where target = 'enqueued'),
-        array_agg(lane)
-            filter (where lane is not null and target <> 'enqueued' and not parked and holds is null),
-        array_agg(place)
-            filter (where lane is not null and target <> 'enqueued' and not parked and holds is null),
+    select count(*), range_agg(nexjob_store.just(id)), min(turn) filter (where target = 'enqueued'),
+        array_agg((lane, place, next)::nexjob_store.spot) filter (where leaves_lane and not parked),
+        array_agg(next) filter (where leaves_lane and parked),
         array_agg(id) filter (where tied and target <> 'enqueued'),
         array(
             select (
@@ -83,7 +88,7 @@ begin
     return done;
 end $$;
 
--- The same with less work, for moves that are all plain successes. Most are.
+-- The same with less work, for moves that are all plain successes.
 create or replace function nexjob_store.make_successes(rows tid[], moves nexjob_store.moves, now timestamptz)
 returns nexjob_store.moved language plpgsql as $$
 declare
@@ -96,17 +101,17 @@ begin
                 unnest(moves.duration) as duration
         ) m
         where job.ctid = m.tid and job.fence = m.fence
-        returning id, line, place, job.fence, run_at, duration, priority, attempts, state, parked, lane,
+        returning id, line, place, job.fence, run_at, duration, priority, attempts, state, parked, lane, next,
             started_at, binding, worker, tied, progress
     ), finished as (
         insert into nexjob_store.history
-        select id, line, fence + 1, run_at, now, 'succeeded', priority, attempts, lane, started_at, binding,
+        select id, line, fence + 1, run_at, now, 'succeeded', priority, attempts, started_at, binding,
             worker, null, progress
         from moved
     )
-    select count(*), null,
-        array_agg(lane) filter (where lane is not null and not parked),
-        array_agg(place) filter (where lane is not null and not parked),
+    select count(*), range_agg(nexjob_store.just(id)), null,
+        array_agg((lane, place, next)::nexjob_store.spot) filter (where lane is not null and not parked),
+        array_agg(next) filter (where parked),
         array_agg(id) filter (where tied),
         array(
             select (
@@ -122,6 +127,52 @@ begin
     return done;
 end $$;
 
+-- Makes the moves that `done` lacks, and adds them to it.
+create or replace function nexjob_store.move_rows(moves nexjob_store.moves, inout done nexjob_store.moved, now timestamptz)
+language plpgsql as $$
+declare
+    rows tid[];
+    located bigint;
+    missing bigint[];
+    more nexjob_store.moved;
+begin
+    for look in 1..2 loop
+        select array_agg(ctid), count(ctid), array_agg(id) filter (where is_due and ctid is null)
+        into rows, located, missing
+        from (
+            select id, fence, (done.ids @> id) is not true as is_due
+            from (select unnest(moves.id) as id, unnest(moves.fence) as fence) m
+        ) m
+        left join lateral (
+            select ctid from nexjob_store.live where is_due and state = 'processing' and id = m.id and fence = m.fence
+            union all
+            select ctid from nexjob_store.live
+            where is_due and state <> 'processing' and state <> 'failed' and id = m.id and fence = m.fence
+            limit 1
+        ) job on true;
+        exit when missing is null or look = 2;
+        perform nexjob_store.unpack(missing);
+    end loop;
+
+    if moves.report is null and moves.progress is null and 'succeeded' = all (moves.state) then
+        more := nexjob_store.make_successes(rows, moves, now);
+    else
+        more := nexjob_store.make_moves(rows, moves, now);
+    end if;
+    perform nexjob_store.expect(located, more.count);
+    if more.loose is not null then
+        perform nexjob_store.unpack(more.loose);
+        more.vacant := nullif(array(
+            select (lane, place, case when not more.ids @> next then next end)::nexjob_store.spot from unnest(more.vacant)
+        ), '{}');
+    end if;
+    more.count := more.count + coalesce(done.count, 0);
+    more.ids := coalesce(more.ids + done.ids, more.ids, done.ids);
+    more.vacant := done.vacant || more.vacant;
+    more.counted := done.counted || more.counted;
+    done := more;
+end $$;
+
 -- Takes moves in order of id. Returns the ids that it refused, the lowest turn that it may have enqueued,
 -- the apps of the finished jobs' children, and what it claimed for the heir, if there is one.
 create or replace function nexjob_store.move(
@@ -130,57 +181,53 @@ create or replace function nexjob_store.move(
 ) language plpgsql as $$
 declare
     now timestamptz := nexjob_store.now(skew);
-    rows tid[];
     done nexjob_store.moved;
-    made bigint;
-    counted nexjob_store.minutes[];
-    vacant bigint[];
-    places bigint[];
+    vacant nexjob_store.spot[];
+    empty nexjob_store.spot[];
     opened bigint[];
-    tied_ids bigint[];
+    step record;
 begin
     perform nexjob_store.commit_durably();
-    select array_agg(ctid), coalesce(array_agg(id) filter (where ctid is null), '{}') into rows, refused
-    from (select unnest(moves.id) as id, unnest(moves.fence) as fence) m
-    left join lateral (
-        select ctid from nexjob_store.live where state = 'processing' and id = m.id and fence = m.fence
-        union all
-        select ctid from nexjob_store.live
-        where state <> 'processing' and state <> 'failed' and id = m.id and fence = m.fence
-        limit 1
-    ) job on true;
+    if true = any (moves.plain) then
+        done := nexjob_store.finish_packs(moves, now);
+    end if;
+    if done.count is distinct from cardinality(moves.id) then
+        done := nexjob_store.move_rows(moves, done, now);
+    end if;
+    refused := '{}';
+    if done.count < cardinality(moves.id) then
+        refused := array(select id from unnest(moves.id) id where (done.ids @> id) is not true);
+    end if;
 
-    if moves.report is null and moves.progress is null and 'succeeded' = all (moves.state) then
-        done := nexjob_store.make_successes(rows, moves, now);
-    else
-        done := nexjob_store.make_moves(rows, moves, now);
+    vacant := done.vacant;
+    if vacant is not null and exists (select from unnest(vacant) where next is null) then
+        step := nexjob_store.look_behind(vacant);
+        vacant := step.vacant;
+        empty := step.empty;
     end if;
-    select (done).* into made, first_turn, vacant, places, tied_ids, counted;
-    perform nexjob_store.expect(cardinality(rows) - cardinality(refused), made);
-
-    if heir.worker is not null and vacant is not null then
-        select * into vacant, places, claims from nexjob_store.hand_on(vacant, places, heir, now);
-    end if;
-    if vacant is not null then
-        select * into vacant, places, first_turn from nexjob_store.advance(vacant, places, skew, first_turn);
-    end if;
-    if vacant is not null or follow_ups.line <> '{}' or tied_ids is not null then
+    if empty is not null or follow_ups.line <> '{}' or done.tied_ids is not null then
         if follow_ups.parent is not null then
             perform nexjob_store.lock_jobs(follow_ups.parent);  -- jobs before lanes
         end if;
         -- One pass for both kinds of lane, or two finishers whose follow-ups cross would deadlock.
-        opened := nexjob_store.lock_lanes(vacant || follow_ups.lane);
-        if tied_ids is not null then
-            child_apps := nexjob_store.untie(tied_ids, now);
+        opened := nexjob_store.lock_lanes(array(select lane from unnest(empty)) || follow_ups.lane);
+        if done.tied_ids is not null then
+            child_apps := nexjob_store.untie(done.tied_ids, now);
         end if;
         if follow_ups.line <> '{}' then
             perform nexjob_store.add_jobs(follow_ups, opened, refused, now);
         end if;
-        -- Now that nothing can be added to them, the lanes that are still empty can close.
-        select * into vacant, places, first_turn from nexjob_store.advance(vacant, places, skew, first_turn);
-        delete from nexjob_store.lanes where lane = any (vacant);
+        if empty is not null then
+            vacant := vacant || nexjob_store.close_if_empty(empty);
+        end if;
     end if;
-    perform nexjob_store.count_moves(counted);
+    first_turn := done.first_turn;
+    if vacant is not null then
+        step := nexjob_store.pass_on(vacant, heir, skew);
+        first_turn := least(first_turn, step.first_turn);
+        claims := step.claims;
+    end if;
+    perform nexjob_store.count_moves(done.counted);
     if moves.to_trim is not null or moves.to_drop is not null then
         perform nexjob_store.discard(moves.to_trim, moves.to_drop, refused);
     end if;
@@ -193,6 +240,7 @@ declare
     saved record;
 begin
     perform nexjob_store.commit_durably();
+    perform nexjob_store.unpack(ids);
     for saved in select unnest(ids) as id, unnest(fences) as fence, unnest(progresses) as progress loop
         update nexjob_store.live set progress = saved.progress
         where state = 'processing' and id = saved.id and fence = saved.fence;

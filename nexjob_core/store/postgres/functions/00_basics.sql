@@ -1,5 +1,5 @@
 -- Every write is one call of one function, so a client that freezes is almost never holding a lock.
--- Locks are taken in one order: records, jobs, lanes, tokens, edges, counters; and sorted within each.
+-- Locks are taken in one order: records, jobs, lanes, tokens, edges, successors, counters; and sorted within each.
 -- The rare race that this leaves raises serialization_failure or a deadlock, and the call is made again.
 
 create or replace function nexjob_store.now(skew double precision) returns timestamptz
@@ -28,14 +28,14 @@ returns nexjob_store.state language sql immutable as $$
     end
 $$;
 
--- The history of those of these jobs that have finished. It is inlined where it is used.
+-- The history of those of these jobs that have finished and have a row of their own. It is inlined where it is used.
 create or replace function nexjob_store.finished(ids bigint[])
-returns table (tid tid, id bigint, line bigint, state nexjob_store.state, lane bigint, holds_key boolean)
+returns table (tid tid, id bigint, line bigint, state nexjob_store.state, holds_key boolean)
 language sql stable as $$
     select job.*
     from (select distinct unnest(ids) as id) wanted
     cross join lateral (
-        select ctid, id, line, state, lane, holds_key from nexjob_store.history
+        select ctid, id, line, state, holds_key from nexjob_store.history
         where line = (select line from nexjob_store.inputs where id = wanted.id) and id = wanted.id
         limit 1
     ) job
@@ -55,6 +55,7 @@ declare
     located tid[];
     locked tid[] := '{}';
 begin
+    perform nexjob_store.unpack(ids);
     loop
         located := array(
             select job.ctid

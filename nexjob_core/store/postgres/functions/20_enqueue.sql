@@ -44,22 +44,6 @@ begin
     select * from jsonb_populate_recordset(null::nexjob_store.lines, jobs.lines) order by line
     on conflict do nothing;
 
-    ids := array(
-        select case when rides_on = any (refused) then null else nextval('nexjob_store.ids') end
-        from (select unnest(jobs.line), unnest(jobs.rides_on) as rides_on) job
-    );
-
-    -- The bodies go in before the lanes are locked, because a finisher may be waiting for those locks.
-    insert into nexjob_store.inputs
-    select id, line, now, locator, follows, key_hash, tags::jsonb, key, envelope, body, terms::jsonb
-    from (
-        select unnest(ids) as id, unnest(jobs.line) as line, unnest(jobs.locator) as locator,
-            unnest(jobs.rides_on) as follows, unnest(jobs.key_hash) as key_hash,
-            unnest(jobs.tags) as tags, unnest(jobs.key) as key,
-            unnest(jobs.envelope) as envelope, unnest(jobs.body) as body, unnest(jobs.terms) as terms
-    ) job
-    where id is not null;
-
     if jobs.parent is not null then
         parent_rows := nexjob_store.lock_jobs(jobs.parent);  -- jobs before lanes
     end if;
@@ -67,27 +51,60 @@ begin
         opened := opened || nexjob_store.lock_lanes(jobs.lane);
     end if;
 
+    -- An id is its job's place. They are drawn under the lanes' locks, so within a lane they rise in the order of commit.
+    ids := array(
+        select case when rides_on = any (refused) then null else nextval('nexjob_store.ids') end
+        from (select unnest(jobs.line), unnest(jobs.rides_on) as rides_on) job
+    );
     stored := ids;
     if jobs.digest is not null then
         stored := nexjob_store.take_tokens(ids, jobs.scope, jobs.digest, jobs.terms, now);
-        delete from nexjob_store.inputs
-        where id = any (array(
-            select id from (select unnest(ids) id, unnest(stored) kept) job where kept < 0
-        ));
     end if;
-
+    if jobs.next is not null and (0 < all (stored)) is not true then  -- a job that is left out would break its chain
+        jobs.next := null;
+        jobs.linked := null;
+    end if;
     if opened <> '{}' then
         heads := nexjob_store.heads(stored, jobs.lane, opened);
     end if;
 
-    -- Places are drawn under the lanes' locks, so within a lane they rise in the order of commit.
+    insert into nexjob_store.inputs
+    select id, line, now, lane, ids[next], locator, follows, key_hash,
+        case when jobs.packable and lane is not null and linked is not true and id not in (select unnest(heads)) then true end,
+        tags::jsonb, key, envelope, body, terms::jsonb
+    from (
+        select unnest(stored) as id, unnest(jobs.line) as line, unnest(jobs.lane) as lane, unnest(jobs.next) as next,
+            unnest(jobs.locator) as locator, unnest(jobs.rides_on) as follows, unnest(jobs.key_hash) as key_hash,
+            unnest(jobs.linked) as linked, unnest(jobs.tags) as tags, unnest(jobs.key) as key,
+            unnest(jobs.envelope) as envelope, unnest(jobs.body) as body, unnest(jobs.terms) as terms
+    ) job
+    where id > 0;
+
+    if jobs.packable then
+        insert into nexjob_store.packs
+        select nexjob_store.block(id), line, nexjob_store.turn(coalesce(priority, 0), min(id)), now,
+            coalesce(priority, 0), jobs.lane is not null, jobs.binding[1],
+            coalesce(range_agg(nexjob_store.just(id)) filter (where parked), '{}'),
+            coalesce(range_agg(nexjob_store.just(id)) filter (where not parked), '{}')
+        from (
+            select id, line, priority, lane is not null and id not in (select unnest(heads)) as parked
+            from (
+                select unnest(stored) as id, unnest(jobs.line) as line, unnest(jobs.lane) as lane,
+                    unnest(jobs.priority) as priority
+            ) job
+            where id > 0 offset 0
+        ) job
+        group by 1, line, priority;
+        return stored;
+    end if;
+
     insert into nexjob_store.live (
         id, line, place, turn, fence, run_at, state, priority, attempt, parked, lane, binding
     )
-    select id, line, place, nexjob_store.turn(priority, place), 0, run_at, nexjob_store.resting(parked, run_at, now),
+    select id, line, id, nexjob_store.turn(priority, id), 0, run_at, nexjob_store.resting(parked, run_at, now),
         priority, 0, parked, lane, binding
     from (
-        select id, line, lane, binding, coalesce(priority, 0) as priority, nextval('nexjob_store.places') as place,
+        select id, line, lane, binding, coalesce(priority, 0) as priority,
             coalesce(to_timestamp(run_at), now + delay * interval '1 second', now) as run_at,
             lane is not null and id not in (select unnest(heads)) as parked
         from (
@@ -95,7 +112,7 @@ begin
                 unnest(jobs.binding) as binding, unnest(jobs.priority) as priority,
                 unnest(jobs.delay) as delay, unnest(jobs.run_at) as run_at
         ) job
-        where id > 0
+        where id > 0 offset 0
     ) job;
 
     if jobs.expires_after is not null or jobs.terms is not null then

@@ -10,11 +10,11 @@ declare
     ids bigint[];
     lowered nexjob_store.totals[];
 begin
-    with gone as (delete from nexjob_store.history where ctid = any (rows) returning id, line, state, cause)
-    select array(select id from gone),
+    with gone as (delete from nexjob_store.history where ctid = any (rows) returning id, earlier, line, state, cause)
+    select array(select generate_series(id - earlier, id) from gone),
         array(
-            select (line, state, coalesce(cause, ''), nexjob_store.shard(), -count(*))::nexjob_store.totals from gone
-            group by line, state, coalesce(cause, '')
+            select (line, state, coalesce(cause, ''), nexjob_store.shard(), -sum(1 + earlier))::nexjob_store.totals
+            from gone group by line, state, coalesce(cause, '')
         )
     into ids, lowered;
     perform nexjob_store.erase(ids);
@@ -43,16 +43,16 @@ end $$;
 -- A line's next finished jobs past an id, with all that are in that state. It is inlined where it is used.
 create or replace function nexjob_store.stretch(of_line bigint, of_state nexjob_store.state, after bigint, reach integer)
 returns table (
-    tid tid, id bigint, state nexjob_store.state, finished_at timestamptz, binding text, holds_key boolean
+    tid tid, id bigint, earlier integer, state nexjob_store.state, finished_at timestamptz, binding text, holds_key boolean
 ) language sql stable as $$
     (
-        select ctid, id, state, finished_at, binding, holds_key from nexjob_store.history
+        select ctid, id, earlier, state, finished_at, binding, holds_key from nexjob_store.history
         where of_state = 'succeeded' and line = of_line and id > after
         order by id limit reach
     )
     union all
     (
-        select ctid, id, state, finished_at, binding, holds_key from nexjob_store.history
+        select ctid, id, earlier, state, finished_at, binding, holds_key from nexjob_store.history
         where of_state <> 'succeeded' and state <> 'succeeded' and line = of_line
             and (state, id) > (of_state, after) and state <= of_state
         order by state, id limit reach
@@ -67,15 +67,26 @@ create or replace function nexjob_store.purge(
 declare
     cutoff timestamptz := to_timestamp(before);
     rows tid[];
+    is_full boolean;
+    is_over boolean;
 begin
-    select coalesce(array_agg(tid), '{}'), max(id) into rows, resume
-    from (
-        select tid, id from nexjob_store.stretch(of_line, of_state, after, reach)
-        where state = of_state and finished_at < cutoff and holds_key is null
-            and (from_broker is null or from_broker = (binding is not null))
-        limit most
-    ) expired;
-    if cardinality(rows) < most then
+    loop
+        select coalesce(array_agg(tid), '{}'), max(id), coalesce(max(total) >= most, false), max(total) > most
+        into rows, resume, is_full, is_over
+        from (
+            select tid, id, earlier, sum(1 + earlier) over (order by id) as total
+            from (
+                select * from nexjob_store.stretch(of_line, of_state, after, reach)
+                where state = of_state and finished_at < cutoff and holds_key is null
+                    and (from_broker is null or from_broker = (binding is not null))
+                limit most
+            ) expired
+        ) expired
+        where total - earlier <= most;
+        exit when is_over is not true;
+        perform nexjob_store.split_history(array[resume]);
+    end loop;
+    if not is_full then
         select id into resume
         from (select id from nexjob_store.stretch(of_line, of_state, after, reach) offset reach - 1) last
         where (select created_at from nexjob_store.inputs where id = last.id) < cutoff;

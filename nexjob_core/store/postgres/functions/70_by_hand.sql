@@ -25,16 +25,16 @@ end $$;
 create or replace function nexjob_store.withdraw(rows tid[], skew double precision)
 returns void language plpgsql as $$
 declare
-    vacant bigint[];
-    places bigint[];
+    vacant nexjob_store.spot[];
+    nexts bigint[];
 begin
-    with gone as (delete from nexjob_store.live where ctid = any (rows) returning lane, place, parked)
-    select array_agg(lane), array_agg(place) into vacant, places
-    from gone where lane is not null and not parked;
-    select a.lanes, a.places into vacant, places from nexjob_store.advance(vacant, places, skew, null) a;
-    perform nexjob_store.lock_lanes(vacant);
-    select a.lanes into vacant from nexjob_store.advance(vacant, places, skew, null) a;
-    delete from nexjob_store.lanes where lane = any (vacant);
+    with gone as (delete from nexjob_store.live where ctid = any (rows) returning lane, place, next, parked)
+    select array_agg((lane, place, null)::nexjob_store.spot) filter (where not parked), array_agg(next)
+    into vacant, nexts
+    from gone where lane is not null;
+    perform nexjob_store.unpack(nexts);
+    perform nexjob_store.lock_lanes(array(select lane from unnest(vacant)));
+    perform nexjob_store.pass_on(nexjob_store.close_if_empty(vacant), null, skew);
 end $$;
 
 create or replace function nexjob_store.revive(of_app text, ids bigint[], skew double precision)
@@ -52,9 +52,8 @@ begin
         array_agg(decode(terms ->> 'digest', 'base64') order by id)
     into ids, lanes, all_terms, digests
     from (
-        select id, (select lane from nexjob_store.finished(array[job.id])),
-            (select terms from nexjob_store.inputs where id = job.id)
-        from unnest(nexjob_store.lock_failed(of_app, ids)) job (id)
+        select input.* from unnest(nexjob_store.lock_failed(of_app, ids)) job (id)
+        cross join lateral (select id, lane, terms from nexjob_store.inputs where id = job.id limit 1) input
     ) failed;
     opened := nexjob_store.lock_lanes(lanes);
     ids := nexjob_store.take_tokens(ids, null, digests, all_terms, now);
@@ -66,19 +65,20 @@ begin
     with failed as (
         delete from nexjob_store.history where ctid = any (array(select tid from nexjob_store.finished(ids))) returning *
     ), placed as (
-        select failed.*, coalesce(hold.place, nextval('nexjob_store.places')) as place,
+        select failed.*, input.*, coalesce(hold.place, nextval('nexjob_store.ids')) as place, hold.next,
             coalesce(hold.parked, lane is not null and id not in (select unnest(heads))) as parked
         from (select * from failed order by id) failed
+        cross join lateral (select lane, terms from nexjob_store.inputs where id = failed.id limit 1) input
         left join lateral (
-            select place, parked from nexjob_store.live where state <> 'processing' and id = failed.id limit 1
+            select place, parked, next from nexjob_store.live where state <> 'processing' and id = failed.id limit 1
         ) hold on true
     ), unheld as (
         delete from nexjob_store.live where state <> 'processing' and id = any (ids)
     ), added as (
         insert into nexjob_store.live
         select id, line, place, nexjob_store.turn(priority, place), fence + 1, now,
-            nexjob_store.resting(parked, now, now), priority, 0, parked, lane, started_at, binding, worker,
-            null, null, (select true from nexjob_store.inputs where id = placed.id and terms is not null), progress
+            nexjob_store.resting(parked, now, now), priority, 0, parked, lane, next, started_at, binding, worker,
+            null, null, case when terms is not null then true end, progress
         from placed
     )
     insert into nexjob_store.totals as total
@@ -113,6 +113,7 @@ begin
     perform nexjob_store.commit_durably();
     perform nexjob_store.lock_failed(of_app, ids);
     rows := nexjob_store.lock_jobs(ids);
+    perform nexjob_store.split_history(ids);
     -- Of one moment, and without a job that has come to hold its lane since the locks were taken.
     select array_agg(ctid), coalesce(array_agg(id) filter (where state <> 'failed'), '{}'),
         array(
