@@ -27,8 +27,9 @@ log = logging.getLogger("nexjob")
 BATCH_COUNT = 4000
 BATCH_BYTES = 4 * 1024 * 1024
 RECEIVE_TIMEOUT = 0.5
-PACE = 0.005
-"""The least time from one commit to the next. A commit for each message of a stream would delay them all."""
+PACE = 2.5
+"""Commits begin at least this many times their own length apart. One for each message would delay them all."""
+LONGEST_PACE = 0.005
 REVIEW_INTERVAL = 2.0
 FORGET_INTERVAL = 60.0
 
@@ -44,7 +45,7 @@ class Intake:
         self._unstored: Received | None = None
         self._paused = False
         self._store_failed = False
-        self._reviewed_at = self._forgot_at = self._stored_at = -math.inf
+        self._reviewed_at = self._forgot_at = self._rest_until = -math.inf
         self.report = Reporter(binding, heartbeat.loop.wake)
         self.loop = Loop(f"The binding {binding.name}", self._step, finish=self._finish)
 
@@ -111,7 +112,7 @@ class Intake:
             self.report.receiving(status)
             if status.ready:
                 self._forget_old_ids()
-        return max(self._stored_at + PACE - time.monotonic(), 0)
+        return max(self._rest_until - time.monotonic(), 0)
 
     def _declare(self) -> None:
         binding = self._binding
@@ -135,9 +136,7 @@ class Intake:
             self._forgot_at = -math.inf if any(unfinished) else time.monotonic()
 
     def _commit(self, source: Source, batch: Received) -> bool:
-        self._unstored = batch
-        if batch.deliveries:
-            self._stored_at = time.monotonic()
+        self._unstored, began = batch, time.monotonic()
         try:
             self._store(batch)
         except Conflict:
@@ -147,6 +146,8 @@ class Intake:
             source.rewind()
             return False
         self._unstored = None
+        if batch.deliveries:
+            self._rest_until = began + min((time.monotonic() - began) * PACE, LONGEST_PACE)
         if batch.deliveries or batch.positions or batch.receipt is not None:
             source.ack(batch)
         return True

@@ -96,6 +96,8 @@ class LiveJob(Struct, gc=False):
     awaits: int | None
     tied: bool | None
     """Whether its leaving may concern a token, a parent or a child."""
+    next: int | None = None
+    """In a store that chains a lane's jobs, the one that was stored behind it."""
 
     @property
     def waited(self) -> float:

@@ -15,10 +15,11 @@ from nexjob_core.store.sql import key_hash
 from nexjob_core.store.values import Grant, Heir, Keep, Move, NewJob, Progress, State
 
 _BLOBS, _TEXTS = types["bytea"].oid, types["text"].oid
-SMALLEST_PACK = 2
+SMALLEST_PACK = 16
 
-_NO_JOBS: list[object] = ["[]", "{}", *[None] * 21]
 
+_length = struct.Struct("!i").pack
+_NULL = _length(-1)
 _json = msgspec.json.Encoder().encode
 
 
@@ -33,8 +34,6 @@ def line_of(app: str, queue: str, name: str) -> int:
 
 def job_columns(jobs: Sequence[NewJob], rides_on: Sequence[int] = ()) -> list[object]:
     """The fields of a `nexjob_store.new_jobs`."""
-    if not jobs:
-        return _NO_JOBS
     names = [(job.app, job.queue, job.name) for job in jobs]
     lines = {each: line_of(*each) for each in set(names)}
     tokens = [job.token for job in jobs]
@@ -47,7 +46,7 @@ def job_columns(jobs: Sequence[NewJob], rides_on: Sequence[int] = ()) -> list[ob
     edges = [(position, parent) for position, job in children for parent in set(job.parents)]
     return [
         as_json([{"line": line, "app": a, "queue": q, "name": n} for (a, q, n), line in lines.items()]),
-        _literal([lines[each] for each in names]),
+        _literal([lines[each] for each in names]) or "{}",
         _literal(lanes),
         _array(_TEXTS, [None if job.binding is None else job.binding.encode() for job in (jobs[:1] if packable else jobs)]),
         _literal([job.priority or None for job in jobs]),
@@ -72,37 +71,50 @@ def job_columns(jobs: Sequence[NewJob], rides_on: Sequence[int] = ()) -> list[ob
     ]
 
 
+def bare_job_columns(job: NewJob) -> list[object] | None:
+    """The arguments of `nexjob_store.enqueue_one`, if they are all that the job has."""
+    if job != NewJob(job.app, job.queue, job.name, job.body, job.envelope, priority=job.priority):
+        return None
+    return [line_of(job.app, job.queue, job.name), job.app, job.queue, job.name, job.priority, job.envelope, job.body]
+
+
 def move_columns(moves: Sequence[Move]) -> list[object]:
-    """The fields of a `nexjob_store.moves`, and then those of its follow-ups."""
-    ridden = [move for move in moves if move.then]
+    """The fields of a `nexjob_store.moves`."""
     # A finisher and a rescuer may both move the same jobs, so they must lock them in one order.
     moves = sorted(moves, key=attrgetter("id"))
     everything, succeeded = Keep.ALL, State.SUCCEEDED
+    plain = [
+        move.to is succeeded
+        and move.attempt == 1
+        and move.keep is everything
+        and move.report is None
+        and move.progress is None
+        for move in moves
+    ]
+    always: list[object] = [
+        _literal([move.id for move in moves]) or "{}",
+        _literal([move.fence for move in moves]),
+        _literal([move.duration for move in moves]),
+    ]
+    if all(plain):
+        return always + [None] * 9
     discarding = [move for move in moves if move.keep != everything and move.to != State.ENQUEUED]
     return [
-        _literal([move.id for move in moves]),
-        _literal([move.fence for move in moves]),
+        *always,
+        _literal(plain),
         _literal([move.to for move in moves]),
         _literal([move.attempt for move in moves]),
-        _literal([move.duration for move in moves]),
-        _literal(
-            [
-                move.to is succeeded and move.attempt == 1 and move.keep is everything and move.report is None and move.progress is None
-                for move in moves
-            ]
-        ),
         _literal([move.delay or None for move in moves]),
         _array(_TEXTS, [None if move.report is None else _json(move.report) for move in moves]),
         _array(_BLOBS, [move.progress for move in moves]),
         _literal([True if move.hold and move.to == State.FAILED else None for move in moves]),
         _literal([move.id for move in discarding if move.keep == Keep.NO_BODY]),
         _literal([move.id for move in discarding if move.keep == Keep.NOTHING]),
-        *job_columns([job for m in ridden for job in m.then], [m.id for m in ridden for _ in m.then]),
     ]
 
 
-def heir_columns(heir: Heir, fence: int, lines: Iterable[int]) -> list[object]:
-    return [heir.worker, fence, _literal(list(lines)), as_json(heir.guards)]
+def heir_columns(heir: Heir | None, fence: int, lines: Iterable[int]) -> list[object]:
+    return [heir.worker, fence, _literal(list(lines)), as_json(heir.guards)] if heir else [None] * 4
 
 
 def progress_columns(progress: Sequence[Progress]) -> list[object]:
@@ -133,9 +145,8 @@ def grants_argument(grants: Mapping[int, Grant], cursors: Mapping[int, int]) -> 
 
 def _are_packable(jobs: Sequence[NewJob]) -> bool:
     """Whether they have one binding, are due now, and wait for nothing but their lanes."""
-    binding = jobs[0].binding
     return len(jobs) >= SMALLEST_PACK and not any(
-        job.binding != binding
+        job.binding != jobs[0].binding
         or job.delay
         or job.run_at is not None
         or job.expires_after is not None
@@ -161,9 +172,9 @@ def _array(item_type: int, items: Sequence[bytes | None]) -> bytes | None:
     if _all_null(items):
         return None
     # Dimensions, may hold nulls, item type, size, lower bound; then each item after its length.
-    parts, length = [struct.pack("!5i", 1, 1, item_type, len(items), 1)], struct.Struct("!i").pack
-    for item in items:
-        parts += (length(-1),) if item is None else (length(len(item)), item)
+    parts = [struct.pack("!5i", 1, 1, item_type, len(items), 1)] * (1 + 2 * len(items))
+    parts[1::2] = [_NULL if item is None else _length(len(item)) for item in items]
+    parts[2::2] = [item or b"" for item in items]
     return b"".join(parts)
 
 

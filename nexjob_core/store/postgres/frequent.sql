@@ -6,20 +6,29 @@ row(
 )::nexjob_store.new_jobs
 
 -- name: moves
-row(%s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s)::nexjob_store.moves, {new_jobs}
+row(%s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s)::nexjob_store.moves
+
+-- name: heir
+row(%s, %s, %s, %s)::nexjob_store.heir
 
 -- name: enqueue
 select nexjob_store.enqueue({new_jobs}, %s, %s)::text
 
+-- name: enqueue_one
+select nexjob_store.enqueue_one(%s, %s, %s, %s, %s, %s, %s, %s) as enqueue
+
 -- name: claim
 select * from nexjob_store.claim(%s, %s, %s, %s, %s, %s)
 
--- name: move
-select refused, first_turn, child_apps from nexjob_store.move({moves}, null, %s)
+-- name: moved
+select case when coalesce(ordinality, 1) = 1 then refused end as refused, first_turn, child_apps, claim.*
 
--- name: relay
-select case when coalesce(ordinality, 1) = 1 then refused end, first_turn, child_apps, claim.*
-from nexjob_store.move({moves}, row(%s, %s, %s, %s)::nexjob_store.heir, %s)
+-- name: move
+{moved} from nexjob_store.move({moves}, null, {heir}, %s)
+left join lateral unnest(claims) with ordinality claim on true
+
+-- name: move_and_enqueue
+{moved} from nexjob_store.move({moves}, {new_jobs}, {heir}, %s)
 left join lateral unnest(claims) with ordinality claim on true
 
 -- name: save

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import starmap
 
@@ -15,6 +15,7 @@ from nexjob_core.store.notifier import Notifier
 from nexjob_core.store.postgres import schema, search
 from nexjob_core.store.postgres.arguments import (
     as_json,
+    bare_job_columns,
     grants_argument,
     heir_columns,
     job_columns,
@@ -22,7 +23,7 @@ from nexjob_core.store.postgres.arguments import (
     move_columns,
     progress_columns,
 )
-from nexjob_core.store.postgres.connection import Connection, Row
+from nexjob_core.store.postgres.connection import Row
 from nexjob_core.store.postgres.connections import Connections
 from nexjob_core.store.postgres.cursors import START, Cursors
 from nexjob_core.store.postgres.queries import FREQUENT, QUERIES, SEARCHES
@@ -85,6 +86,10 @@ class PostgresStore:
         return StoreInfo(*self._rows("info", [self.clock.offset])[0])
 
     def enqueue(self, jobs: Sequence[NewJob], puts: Sequence[Put] = ()) -> list[int | Duplicate]:
+        if len(jobs) == 1 and not puts and (bare := bare_job_columns(jobs[0])):
+            ((id,),) = self._rows("enqueue_one", [*bare, self.clock.offset])
+            self._admit(jobs)
+            return [id]
         arguments = [*job_columns(jobs), as_json(puts) if puts else None, self.clock.offset]
         ((reply,),) = self._rows("enqueue", arguments)
         ids = msgspec.json.decode(reply)
@@ -120,21 +125,13 @@ class PostgresStore:
         return _claims(rows, fence, {line: (grant.queue, grant.name) for line, grant in by_line.items()})
 
     def move(self, moves: Sequence[Move]) -> list[bool]:
-        return self._moved(moves, self._rows("move", [*move_columns(moves), self.clock.offset])[0])
+        return self._move(self._rows, moves).made
 
     def relay(self, moves: Sequence[Move], heir: Heir) -> Relayed:
-        lines, fence = {line_of(heir.app, *line): line for line in heir.lines}, new_version()
-        rows = self._rows(
-            "relay", [*move_columns(moves), *heir_columns(heir, fence, lines), self.clock.offset]
-        )
-        claims = _claims([row[3:-1] for row in rows if row[3] is not None], fence, lines)
-        return Relayed(self._moved(moves, rows[0][:3]), claims, passed_over=rows[0][1] is not None)
+        return self._move(self._rows, moves, heir)
 
     def begin(self) -> PostgresTransaction:
-        def move(connection: Connection, moves: Sequence[Move]) -> list[bool]:
-            return self._moved(moves, connection.call("move", [*move_columns(moves), self.clock.offset])[0])
-
-        return PostgresTransaction(self._lent_connections, move)
+        return PostgresTransaction(self._lent_connections, lambda lent, moves: self._move(lent.call, moves).made)
 
     def staging_statement(self, prefix: str, value: bytes) -> tuple[str, dict[str, object]]:
         self._id = self._id or self.info().id
@@ -243,14 +240,23 @@ class PostgresStore:
         self._connections.close()
         self._lent_connections.close()
 
-    def _moved(self, moves: Sequence[Move], row: Row) -> list[bool]:
-        refused, first_turn, child_apps = row
+    def _move(
+        self, call: Callable[[str, list[object]], list[Row]], moves: Sequence[Move], heir: Heir | None = None
+    ) -> Relayed:
+        lines, fence = {line_of(heir.app, *line): line for line in heir.lines} if heir else {}, new_version()
+        name, arguments = "move", move_columns(moves)
+        if follow_ups := [job for move in moves for job in move.then]:
+            name = "move_and_enqueue"
+            arguments += job_columns(follow_ups, [move.id for move in moves for _ in move.then])
+        rows = call(name, [*arguments, *heir_columns(heir, fence, lines), self.clock.offset])
+        refused, first_turn, child_apps, *_ = rows[0]
         if first_turn is not None:
             self._cursors.step_back(first_turn)
-        self._admit([job for move in moves for job in move.then])
+        self._admit(follow_ups)
         self._notify_all(child_apps)
         refused = set(refused)
-        return [move.id not in refused for move in moves]
+        claims = _claims([row[3:-1] for row in rows if row[3] is not None], fence, lines)
+        return Relayed([move.id not in refused for move in moves], claims, passed_over=first_turn is not None)
 
     def _notify_all(self, apps: Sequence[str] | None) -> None:
         for app in apps or ():

@@ -4,30 +4,35 @@ from collections.abc import Sequence
 from itertools import starmap
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from nexjob_core.store.rules import retaken, unclaimed_state
 from nexjob_core.store.sqlite import retention, ties
-from nexjob_core.store.sqlite.lanes import parked_on_joining, take_places
+from nexjob_core.store.sqlite.lanes import leave, parked_on_joining, take_places
 from nexjob_core.store.sqlite.transaction import Transaction
 from nexjob_core.store.values import State
 
 
 class _Failed(NamedTuple):
-    """It has a `place` and `parked` only if it holds its lane."""
+    """It has a `place`, and what follows that, only if it holds its lane."""
 
     id: int
     lane: int | None
     token: str | None
     place: int | None
     parked: bool
+    linked: bool
+    next: int | None
 
 
-class _Resting(NamedTuple):
+class _Resting(Struct):
     """A live job that is not being processed or, in state FAILED, the row with which one holds its lane."""
 
     id: int
     state: str
     lane: int | None
     parked: bool
+    next: int | None
 
 
 def revive(transaction: Transaction, app: str, ids: Sequence[int]) -> list[int]:
@@ -39,7 +44,8 @@ def revive(transaction: Transaction, app: str, ids: Sequence[int]) -> list[int]:
     rows = []
     for job, *at_the_tail in zip(failed, places, parkings, strict=True):
         place, parked = at_the_tail if job.place is None else (job.place, job.parked)
-        rows.append((job.id, unclaimed_state(bool(parked), now, now), place, parked, now, bool(job.token)))
+        state = unclaimed_state(bool(parked), now, now)
+        rows.append((job.id, state, place, parked, bool(job.linked), job.next, now, bool(job.token)))
     revived = [job.id for job in failed]
     transaction.batch("insert_revived", rows)
     transaction.change("lower_totals", ids=revived)
@@ -50,7 +56,7 @@ def revive(transaction: Transaction, app: str, ids: Sequence[int]) -> list[int]:
 def release(transaction: Transaction, app: str, ids: Sequence[int]) -> int:
     holds = [job for job in _resting(transaction, app, ids) if job.state == State.FAILED]
     transaction.change("set_holds_key", ids=[job.id for job in holds], holds_key=False)
-    _withdraw(transaction, holds)
+    leave(transaction, holds)
     return len(holds)
 
 
@@ -58,7 +64,7 @@ def delete(transaction: Transaction, app: str, ids: Sequence[int]) -> int:
     resting = _resting(transaction, app, ids)
     unfinished = [job.id for job in resting if job.state != State.FAILED]
     finished = [job_id for (job_id,) in transaction.rows("finished_jobs", app=app, ids=list(ids))]
-    _withdraw(transaction, resting)
+    leave(transaction, resting)
     ties.untie(transaction, dict.fromkeys(unfinished))
     retention.erase(transaction, unfinished)
     retention.erase_finished(transaction, finished)
@@ -76,8 +82,3 @@ def _retake_tokens(transaction: Transaction, app: str, failed: list[_Failed]) ->
 
 def _resting(transaction: Transaction, app: str, ids: Sequence[int]) -> list[_Resting]:
     return list(starmap(_Resting, transaction.rows("resting_jobs", app=app, ids=list(ids))))
-
-
-def _withdraw(transaction: Transaction, jobs: list[_Resting]) -> None:
-    transaction.change("delete_live", ids=[job.id for job in jobs])
-    transaction.change("unpark_heads", lanes=[j.lane for j in jobs if j.lane is not None and not j.parked])

@@ -18,9 +18,9 @@ def claim(
         return transaction.rows("claimable", app=app, queue=grant.queue, name=grant.name, limit=most)
 
     def followers(head: Head, most: int) -> list[Row]:
-        _, place, _, lane, grant = head
+        _, _, id, lane, grant = head
         return transaction.rows(
-            "followers", app=app, queue=grant.queue, name=grant.name, lane=lane, place=place, limit=most
+            "followers", app=app, queue=grant.queue, name=grant.name, lane=lane, head=id, limit=most
         )
 
     return _take(transaction, worker, with_runs(heads_in_turn(grants, limit, claimable), limit, followers))

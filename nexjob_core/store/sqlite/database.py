@@ -17,7 +17,7 @@ BUSY_TIMEOUT = 5.0
 # SQLite keeps no queue of writers, and its own busy handler soon looks only every 100 ms. So a writer that
 # waits looks every _RETRY, and one that has written for a _TURN without a break leaves a _GAP for it.
 _RETRY = 0.001
-_TURN = 0.05
+_TURN = 0.1
 _GAP = 0.003
 
 _WRITER_SETTINGS = """
@@ -27,6 +27,7 @@ _WRITER_SETTINGS = """
     pragma fullfsync = on;
     pragma temp_store = memory;
     pragma cache_size = -32768;
+    pragma wal_autocheckpoint = 8000;
 """
 
 

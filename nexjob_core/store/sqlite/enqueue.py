@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from nexjob_core.store.rules import admit, unclaimed_state
+from nexjob_core.store.rules import admit, chains, unclaimed_state
 from nexjob_core.store.sql import key_hash
 from nexjob_core.store.sqlite import ties
 from nexjob_core.store.sqlite.lanes import parked_on_joining, take_places
@@ -29,12 +29,14 @@ def enqueue(
 
 def _insert(transaction: Transaction, jobs: dict[int, NewJob], follows: dict[int, int]) -> None:
     now = transaction.now
-    parkings = parked_on_joining(transaction, [job.lane for job in jobs.values()])
+    lanes = [job.lane for job in jobs.values()]
+    parkings = parked_on_joining(transaction, lanes)
+    nexts, links = chains(lanes, list(jobs))
     inputs = []
     tied_inputs = []
     live = []
     terms = []
-    for (job_id, job), parked in zip(jobs.items(), parkings, strict=True):
+    for (job_id, job), parked, linked, next_id in zip(jobs.items(), parkings, links, nexts, strict=True):
         run_at = now + job.delay if job.run_at is None else job.run_at
         state = unclaimed_state(parked, run_at, now)
         hashed, tags = key_hash(job.key), to_json(job.tags) if job.tags else None
@@ -46,7 +48,7 @@ def _insert(transaction: Transaction, jobs: dict[int, NewJob], follows: dict[int
             inputs.append(row)
             if job.expires_after is not None:
                 terms.append((job_id, job.expires_after, False))
-        position = (job.priority, job_id, job.lane, parked, run_at)
+        position = (job.priority, job_id, job.lane, +parked, +linked, next_id, run_at)
         live.append((job_id, job.app, job.queue, job.name, job.binding, state, *position))
     transaction.batch("insert_inputs", inputs)
     transaction.batch("insert_tied_inputs", tied_inputs)

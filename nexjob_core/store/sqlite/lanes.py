@@ -1,15 +1,41 @@
 """Order. A lane has no row of its own: it is the live jobs that name it, by place."""
 
 from collections.abc import Sequence
+from typing import Protocol
 
 from nexjob_core.store.rules import parkings
 from nexjob_core.store.sqlite.transaction import Transaction
+
+
+class Leaving(Protocol):
+    """What the order needs to know of a live job."""
+
+    id: int
+    lane: int | None
+    parked: bool
+    next: int | None
 
 
 def take_places(transaction: Transaction, count: int) -> range:
     """Numbers above all that were given out before. A new job's id is its first place."""
     last = transaction.value("advance_sequence", count=count)
     return range(last - count + 1, last + 1)
+
+
+def leave(transaction: Transaction, jobs: Sequence[Leaving]) -> None:
+    """Takes jobs out of the live table, and gives the lanes that they headed their next heads."""
+    transaction.change("delete_live", ids=[job.id for job in jobs])
+    if loose := [job.next for job in jobs if job.parked and job.next]:
+        transaction.change("unlink", ids=loose)
+    nexts = {job.lane: job.next for job in jobs if job.lane is not None and not job.parked}
+    transaction.vacated_lanes = list(nexts)
+    if nexts:
+        gone = {None, *(id for (id,) in transaction.rows("not_linked", ids=list(filter(None, nexts.values()))))}
+        transaction.change(
+            "unpark",
+            ids=[id for id in nexts.values() if id not in gone],
+            lanes=[lane for lane, id in nexts.items() if id in gone],
+        )
 
 
 def parked_on_joining(transaction: Transaction, lanes: Sequence[int | None]) -> list[bool]:

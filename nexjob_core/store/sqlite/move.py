@@ -1,10 +1,12 @@
 """Moves jobs out of the live table, or back into line within it."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from nexjob_core.store.rules import LiveJob, Made, cause_of, counted, holds, kept, minute_of
 from nexjob_core.store.sqlite import retention, ties
 from nexjob_core.store.sqlite.enqueue import enqueue
+from nexjob_core.store.sqlite.lanes import leave
 from nexjob_core.store.sqlite.transaction import Transaction, to_json
 from nexjob_core.store.values import FINAL, Keep, Move, Progress
 
@@ -41,18 +43,17 @@ def _send_back(transaction: Transaction, made: Made) -> None:
 
 
 def _finish(transaction: Transaction, made: Made) -> None:
-    now = transaction.now
-    transaction.batch(
-        "insert_history", [(move.id, move.to, move.attempt, now, cause_of(move)) for move, _ in made]
-    )
+    alike = defaultdict(list)
+    for move, _ in made:
+        alike[move.to, move.attempt, move.report and cause_of(move)].append(move.id)
+    for (state, attempt, cause), ids in alike.items():
+        transaction.change("insert_history", ids=ids, state=state, attempt=attempt, cause=cause)
     ties.untie(transaction, {job.id: move.to for move, job in made if job.tied})
     if holders := [job.id for move, job in made if move.hold and holds(move, job)]:
         transaction.change("hold_lanes", ids=holders)
         transaction.change("set_holds_key", ids=holders, holds_key=True)
         made = [(move, job) for move, job in made if not holds(move, job)]
-    transaction.change("delete_live", ids=[job.id for _, job in made])
-    transaction.vacated_lanes = [job.lane for _, job in made if job.lane is not None and not job.parked]
-    transaction.change("unpark_heads", lanes=transaction.vacated_lanes)
+    leave(transaction, [job for _, job in made])
 
 
 def _discard(transaction: Transaction, finished: Made) -> None:

@@ -32,7 +32,7 @@ delete from nexjob_tokens where digest in (
 
 -- name: occupied_lanes
 select value from json_each(:lanes)
-where exists (select 1 from nexjob_live indexed by nexjob_live_lanes where lane = value)
+where exists (select 1 from nexjob_live indexed by nexjob_live_lanes where parked = 0 and lane = value and not linked)
 
 -- name: insert_inputs
 insert into nexjob_inputs (id, created_at, locator, follows, key_hash, tags, key, envelope, body)
@@ -43,7 +43,7 @@ insert into nexjob_inputs (id, created_at, locator, follows, key_hash, tags, key
 values {rows}
 
 -- name: insert_live
-insert into nexjob_live (id, app, queue, name, binding, state, priority, place, lane, parked, run_at)
+insert into nexjob_live (id, app, queue, name, binding, state, priority, place, lane, parked, linked, next, run_at)
 values {rows}
 
 -- name: set_terms
@@ -64,18 +64,28 @@ where state = 'enqueued' and app = :app and queue = :queue and name = :name
 order by priority desc, place limit :limit
 
 -- name: heads
-select id, state, app, queue, name from nexjob_live not indexed
-where id in (
-    select (select id from nexjob_live indexed by nexjob_live_lanes where lane = value order by place limit 1)
-    from json_each(:lanes)
-)
+select job.id, state, app, queue, name
+from json_each(:lanes) cross join nexjob_live job indexed by nexjob_live_lanes
+where parked = 0 and lane = value and not linked
 
 -- name: followers
-select id,
-    state = 'waiting' and awaits is null and run_at <= :now and app = :app and queue = :queue and name = :name
-from nexjob_live indexed by nexjob_live_lanes
-where lane = :lane and place > :place
-order by place limit :limit
+with recursive walk (id, place, next, fits) as (
+    select id, place, next, 1 from nexjob_live where id = :head
+    union all
+    select job.id, job.place, job.next,
+        state = 'waiting' and awaits is null and run_at <= :now and app = :app and queue = :queue and name = :name
+    from walk cross join nexjob_live job
+    where walk.fits and job.id = coalesce(
+        (select id from nexjob_live where id = walk.next and linked),
+        (
+            select id from nexjob_live indexed by nexjob_live_lanes
+            where parked = 1 and lane = :lane and place > walk.place and not linked
+            order by place limit 1
+        )
+    )
+    limit :limit offset 1
+)
+select id, fits from walk
 
 -- name: claim
 update nexjob_live
@@ -89,7 +99,7 @@ select id, fence, queue, name, attempt, lane, binding, body, envelope, key, prog
 from nexjob_live cross join nexjob_inputs using (id) where id in (select value from json_each(:ids))
 
 -- name: live_jobs
-select id, fence, app, queue, name, state, lane, parked, run_at, attempt, worker, started_at, awaits, tied
+select id, fence, app, queue, name, state, lane, parked, run_at, attempt, worker, started_at, awaits, tied, next
 from nexjob_live where id in (select value from json_each(:ids)) and state <> 'failed'
 
 -- name: set_progress
@@ -106,15 +116,14 @@ set state = moves.state, run_at = moves.run_at, attempt = moves.attempt, fence =
 from moves where nexjob_live.id = moves.id
 
 -- name: insert_history
-with moves (id, state, attempt, finished_at, cause) as (values {rows})
 insert into nexjob_history (
     id, app, queue, name, binding, state, priority, lane, run_at, attempt, fence, worker, started_at,
     finished_at, holds_key, cause, progress
 )
 select
-    id, app, queue, name, binding, moves.state, priority, lane, run_at, moves.attempt, fence + 1, worker,
-    started_at, finished_at, 0, moves.cause, progress
-from moves cross join nexjob_live using (id)
+    id, app, queue, name, binding, :state, priority, lane, run_at, :attempt, fence + 1, worker,
+    started_at, :now, 0, :cause, progress
+from nexjob_live where id in (select value from json_each(:ids))
 
 -- name: hold_lanes
 update nexjob_live set state = 'failed', expires_at = null, awaits = null, progress = null
@@ -126,16 +135,27 @@ update nexjob_history set holds_key = :holds_key where id in (select value from 
 -- name: delete_live
 delete from nexjob_live where id in (select value from json_each(:ids))
 
--- name: unpark_heads
+-- name: unlink
+update nexjob_live set linked = 0 where id in (select value from json_each(:ids)) and linked
+
+-- name: not_linked
+select value from json_each(:ids) where not exists (select 1 from nexjob_live where id = value and linked)
+
+-- name: unpark
 update nexjob_live
-set parked = 0,
+set parked = 0, linked = 0,
     state = case
         when state <> 'waiting' or awaits is not null then state
         when run_at > :now then 'scheduled'
         else 'enqueued'
     end
 where id in (
-    select (select id from nexjob_live indexed by nexjob_live_lanes where lane = value order by place limit 1)
+    select value from json_each(:ids)
+    union all
+    select (
+        select id from nexjob_live indexed by nexjob_live_lanes where parked = 1 and lane = value and not linked
+        order by place limit 1
+    )
     from json_each(:lanes)
 )
 
@@ -155,24 +175,24 @@ set count = count + excluded.count,
     wait_seconds = wait_seconds + excluded.wait_seconds
 
 -- name: failed_jobs
-select id, job.lane, token, hold.place, hold.parked
+select id, job.lane, token, hold.place, hold.parked, hold.linked, hold.next
 from nexjob_history job not indexed cross join nexjob_inputs using (id) left join nexjob_live hold using (id)
 where id in (select value from json_each(:ids)) and job.app = :app and job.state = 'failed'
 order by id
 
 -- name: resting_jobs
-select id, state, lane, parked from nexjob_live not indexed
+select id, state, lane, parked, next from nexjob_live not indexed
 where id in (select value from json_each(:ids)) and app = :app and state <> 'processing'
 
 -- name: insert_revived
-with revived (id, state, place, parked, run_at, tied) as (values {rows})
+with revived (id, state, place, parked, linked, next, run_at, tied) as (values {rows})
 replace into nexjob_live (
-    id, app, queue, name, binding, state, priority, place, lane, parked, run_at, fence, worker, started_at,
-    tied, progress
+    id, app, queue, name, binding, state, priority, place, lane, parked, linked, next, run_at, fence, worker,
+    started_at, tied, progress
 )
 select
-    id, app, queue, name, binding, revived.state, priority, place, lane, parked, revived.run_at, fence + 1,
-    worker, started_at, tied, progress
+    id, app, queue, name, binding, revived.state, priority, place, lane, parked, linked, next, revived.run_at,
+    fence + 1, worker, started_at, tied, progress
 from revived cross join nexjob_history using (id)
 
 -- name: delete_history

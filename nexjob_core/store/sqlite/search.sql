@@ -32,8 +32,7 @@ order by id
 select id, body, envelope, coalesce(finished.lane, live.lane), coalesce(finished.progress, live.progress),
     trimmed, (
         select id from nexjob_live indexed by nexjob_live_lanes
-        where live.parked and live.state = 'waiting' and lane = live.lane
-        order by place limit 1
+        where live.parked and live.state = 'waiting' and parked = 0 and lane = live.lane and not linked
     ), follows, locator
 from nexjob_inputs left join nexjob_history finished using (id) left join nexjob_live live using (id)
 where id in (select value from json_each(:ids))
@@ -74,12 +73,16 @@ where app = :app and state in (select value from json_each(:states)) and count >
 group by 1, 2, 3, 5
 
 -- name: blocked
-select * from (
-    select id, (select count(*) - 1 from nexjob_live indexed by nexjob_live_lanes where lane = head.lane) behind
-    from nexjob_live head not indexed
-    where not parked and lane is not null and state in ('scheduled', 'waiting', 'failed') and app = :app
+with heads as materialized (
+    select id, lane from nexjob_live indexed by nexjob_live_lanes
+    where parked = 0 and lane is not null and not linked and state in ('scheduled', 'waiting', 'failed') and app = :app
 )
-where behind > 0
+select id, behind
+from (
+    select lane, count(*) behind from nexjob_live not indexed where parked and lane in (select lane from heads)
+    group by lane
+)
+join heads using (lane)
 order by behind desc, id limit :limit
 
 -- name: minutes

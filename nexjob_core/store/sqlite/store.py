@@ -56,6 +56,7 @@ class SqliteStore:
         self.session = secrets.token_hex(8)
         self.clock = clock
         self._id: str | None = None
+        self._expects_jobs = False
         self._database = Database(path, clock)
 
     def migrate(self, *, apply: bool = True) -> None:
@@ -87,13 +88,16 @@ class SqliteStore:
         limit: int,
         guards: Mapping[str, int] | None = None,
     ) -> list[Claim]:
-        with self._database.read() as transaction:
-            records.check(transaction, guards or {})
-            if limit <= 0 or not claim.any_claimable(transaction, app, grants):
-                return []
+        if not self._expects_jobs:  # a look that finds nothing must not take the write lock
+            with self._database.read() as transaction:
+                records.check(transaction, guards or {})
+                if limit <= 0 or not claim.any_claimable(transaction, app, grants):
+                    return []
         with self._database.write() as transaction:
             records.check(transaction, guards or {})
-            return claim.claim(transaction, app, worker, grants, limit)
+            claims = claim.claim(transaction, app, worker, grants, limit)
+        self._expects_jobs = 0 < len(claims) == limit
+        return claims
 
     def move(self, moves: Sequence[Move]) -> list[bool]:
         with self._database.write() as transaction:

@@ -84,38 +84,29 @@ begin
         with pack as (
             delete from nexjob_store.held_packs
             where ctid = any (array(
-                select pack.ctid
+                select unnest(array(
+                    select ctid from nexjob_store.held_packs where block = won.block and fence = won.fence and ids <@ won.ids
+                ))
                 from (
                     select nexjob_store.block(id) as block, fence, range_agg(nexjob_store.just(id)) as ids
                     from (select unnest(job_ids) as id, unnest(moves.fence) as fence, unnest(moves.plain) as plain) m
-                    where plain
+                    where plain is not false
                     group by 1, 2
                 ) won
-                cross join lateral (
-                    select ctid from nexjob_store.held_packs
-                    where block = won.block and fence = won.fence and ids <@ won.ids
-                    offset 0
-                ) pack
             ))
             returning *
-        ), span as (
-            select *, upper(ids) - 1 as last, upper(ids) - lower(ids) as count
-            from (select line, fence, run_at, started_at, priority, has_lanes, binding, worker, unnest(ids) as ids from pack) span
         ), finished as (
             insert into nexjob_store.history
-            select last, line, fence + 1, run_at, now, 'succeeded', priority, 1, started_at, binding, worker, null, null, null,
-                count - 1
-            from span
+            select upper(span) - 1, line, fence + 1, run_at, now, 'succeeded', priority, 1, started_at, binding, worker,
+                null, null, null, upper(span) - lower(span) - 1
+            from pack, unnest(ids) span
         )
-        select line, sum(count)::bigint as count, range_agg(ids) as ids, bool_or(has_lanes) as has_lanes,
-            sum(count * greatest(date_part('epoch', started_at - run_at), 0)) as waited,
-            -- `width_bucket` is a binary search, which finds a job's position among the moves.
-            sum((
-                select sum(each) from (
-                    select unnest(durations[width_bucket(lower(ids), job_ids):width_bucket(last, job_ids)]) as each
-                ) duration
-            )) as ran
-        from span group by line
+        -- `width_bucket` is a binary search, which finds a job's position among the moves.
+        select line, count(*), sum(durations[width_bucket(id, job_ids)]) as ran, sum(waited) as waited,
+            range_agg(ids) filter (where id = lower(ids)) as ids, bool_or(has_lanes) as has_lanes
+        from (select line, ids, has_lanes, greatest(date_part('epoch', started_at - run_at), 0) as waited from pack offset 0) pack,
+            nexjob_store.members(ids)
+        group by line
     loop
         done.count := coalesce(done.count, 0) + kind.count;
         done.ids := coalesce(done.ids, '{}') + kind.ids;

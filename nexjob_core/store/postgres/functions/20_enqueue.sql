@@ -140,3 +140,19 @@ begin
     end if;
     return to_json(nexjob_store.add_jobs(jobs, '{}', '{}', nexjob_store.now(skew)));
 end $$;
+
+-- The same in half the time, for what most direct enqueues are: one job that has only its arguments, and is due now.
+create or replace function nexjob_store.enqueue_one(
+    its_line bigint, app text, queue text, name text, priority integer, envelope bytea, body bytea, skew double precision
+) returns bigint language plpgsql as $$
+declare
+    now timestamptz := nexjob_store.now(skew);
+    id bigint := nextval('nexjob_store.ids');
+begin
+    perform nexjob_store.commit_durably();
+    insert into nexjob_store.lines values (its_line, app, queue, name) on conflict do nothing;
+    insert into nexjob_store.inputs (id, line, created_at, envelope, body) values (id, its_line, now, envelope, body);
+    insert into nexjob_store.live (id, line, place, turn, fence, run_at, state, priority, attempt, parked)
+    values (id, its_line, id, nexjob_store.turn(priority, id), 0, now, 'enqueued', priority, 0, false);
+    return id;
+end $$;

@@ -105,7 +105,7 @@ begin
             started_at, binding, worker, tied, progress
     ), finished as (
         insert into nexjob_store.history
-        select id, line, fence + 1, run_at, now, 'succeeded', priority, attempts, started_at, binding,
+        select id, line, fence + 1, run_at, now, 'succeeded', priority, coalesce(attempts, 1), started_at, binding,
             worker, null, progress
         from moved
     )
@@ -154,7 +154,7 @@ begin
         perform nexjob_store.unpack(missing);
     end loop;
 
-    if moves.report is null and moves.progress is null and 'succeeded' = all (moves.state) then
+    if moves.report is null and moves.progress is null and ('succeeded' = all (moves.state)) is not false then
         more := nexjob_store.make_successes(rows, moves, now);
     else
         more := nexjob_store.make_moves(rows, moves, now);
@@ -188,7 +188,7 @@ declare
     step record;
 begin
     perform nexjob_store.commit_durably();
-    if true = any (moves.plain) then
+    if (true = any (moves.plain)) is not false then
         done := nexjob_store.finish_packs(moves, now);
     end if;
     if done.count is distinct from cardinality(moves.id) then
@@ -205,7 +205,7 @@ begin
         vacant := step.vacant;
         empty := step.empty;
     end if;
-    if empty is not null or follow_ups.line <> '{}' or done.tied_ids is not null then
+    if empty is not null or follow_ups.line is not null or done.tied_ids is not null then
         if follow_ups.parent is not null then
             perform nexjob_store.lock_jobs(follow_ups.parent);  -- jobs before lanes
         end if;
@@ -214,7 +214,7 @@ begin
         if done.tied_ids is not null then
             child_apps := nexjob_store.untie(done.tied_ids, now);
         end if;
-        if follow_ups.line <> '{}' then
+        if follow_ups.line is not null then
             perform nexjob_store.add_jobs(follow_ups, opened, refused, now);
         end if;
         if empty is not null then

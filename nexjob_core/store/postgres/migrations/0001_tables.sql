@@ -294,10 +294,10 @@ create type nexjob_store.new_jobs as (
     packable boolean, linked boolean[], next integer[],  -- `next` is a position in the batch
     child integer[], parent bigint[]  -- an item for each edge; `child` is a position too
 );
+-- A `plain` move is the success of a first attempt, with nothing to keep or to drop. If all are, the rest is null.
 create type nexjob_store.moves as (
-    id bigint[], fence bigint[], state nexjob_store.state[], attempt integer[], duration double precision[],
-    plain boolean[],  -- a first attempt's success that leaves nothing to keep or to drop
-    delay double precision[], report text[], progress bytea[], hold boolean[],
+    id bigint[], fence bigint[], duration double precision[], plain boolean[], state nexjob_store.state[],
+    attempt integer[], delay double precision[], report text[], progress bytea[], hold boolean[],
     to_trim bigint[], to_drop bigint[]  -- ids
 );
 create type nexjob_store.grant as (

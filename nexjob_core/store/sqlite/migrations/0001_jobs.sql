@@ -30,6 +30,8 @@ create index nexjob_inputs_by_key on nexjob_inputs (key_hash) where key_hash is 
 create index nexjob_inputs_by_follows on nexjob_inputs (follows) where follows is not null;
 create index nexjob_inputs_tagged on nexjob_inputs (id, tags) where tags is not null;
 
+-- Jobs that join a lane together form a chain: each names the `next`, which is `linked` until its turn. That keeps
+-- them out of the lanes' index, of which each job would otherwise rewrite a page.
 -- A failed job that holds its lane leaves a row here, in state 'failed', which the lane cannot get past.
 create table nexjob_live (
     id integer primary key,
@@ -42,6 +44,8 @@ create table nexjob_live (
     place integer not null, -- the order within a lane and a queue
     lane integer,
     parked integer not null, -- behind its lane's head: waiting, or processing as part of a run
+    linked integer not null,
+    next integer,
     run_at real not null,
     attempt integer not null default 0,
     fence integer not null default 0,
@@ -57,7 +61,7 @@ create index nexjob_live_ready on nexjob_live (app, queue, name, priority desc, 
 where state = 'enqueued';
 create index nexjob_live_due on nexjob_live (app, run_at) where state = 'scheduled';
 create index nexjob_live_held on nexjob_live (app, worker) where state = 'processing';
-create index nexjob_live_lanes on nexjob_live (lane, place) where lane is not null;
+create index nexjob_live_lanes on nexjob_live (parked, lane, place) where lane is not null and not linked;
 create index nexjob_live_expiring on nexjob_live (app, expires_at)
 where expires_at is not null and state <> 'processing';
 create index nexjob_live_by_cause on nexjob_live (app, queue, name, state, cause) where cause is not null;
