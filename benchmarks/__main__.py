@@ -25,6 +25,8 @@ RECORDS = 150_000
 ROUNDS = 3
 CHART = PROJECT / "docs/images/race.svg"
 PEER_PACKAGES = ["pgqueuer", "awa-pg", "dbos", "procrastinate", "dramatiq", "celery"]
+# With the tests' small heap, the broker's own pauses would set everyone's p99.
+ROOMY_HEAP = ["-Xms2g", "-Xmx2g", "-Xmn1500m", "-XX:+AlwaysPreTouch"]
 DEFAULT = ["race", "stores", "trials"]
 
 
@@ -86,7 +88,10 @@ def main():
     arguments, began = parse_arguments(), time.monotonic()
     chosen = arguments.names or DEFAULT
     names = dict.fromkeys(name for each in chosen for name in GROUPS.get(each, [each]))
-    with PostgresServer(log_line_prefix=LOG_LINE_PREFIX) as postgres, KafkaServer() as kafka:
+    with (
+        PostgresServer(log_line_prefix=LOG_LINE_PREFIX) as postgres,
+        KafkaServer(jvm_options=ROOMY_HEAP) as kafka,
+    ):
         print(describe_setting(postgres), flush=True)
         track = Track(kafka, postgres, arguments.records)
         results, failed = measure(track, schedule(names, arguments.rounds))

@@ -3,6 +3,7 @@
 A `share` is of the race's records, and keeps a slow heat to about 15 seconds.
 """
 
+import sys
 from functools import partial
 
 from benchmarks.contestants.awa import Awa
@@ -16,6 +17,7 @@ from benchmarks.contestants.pgqueuer import PgQueuer
 from benchmarks.contestants.pipelines import ToKafka, ToTable
 from benchmarks.contestants.procrastinate import Procrastinate
 from benchmarks.race import drain
+from benchmarks.targets import BASELINE
 from benchmarks.trials import enqueue
 from benchmarks.trials.live import idle, latency
 
@@ -28,13 +30,23 @@ def heat(contestant_class, options, measure=drain, **size):
     return partial(measure, contestant_class=contestant_class, options=options, **size)
 
 
+def beside_baseline(trial):
+    """Runs it between two heats of the baseline, so that a drift of the machine's speed cancels out."""
+
+    def measure(track):
+        before, figures, after = (each(track) for each in (RACE[BASELINE], trial, RACE[BASELINE]))
+        return figures | {"of baseline": 2 * figures["jobs/s"] / (before["jobs/s"] + after["jobs/s"])}
+
+    return measure
+
+
 RACE = {
     "copy": heat(CopyLimit, {}),
-    "pgqueuer-100": heat(PgQueuer, SMALL_CLAIMS, share=1 / 3),
-    "pgqueuer-1000": heat(PgQueuer, {"batch_size": 1000, "index_plans": False}),
     "awa": heat(Awa, {}, share=1 / 4),
     "dbos": heat(Dbos, {}, share=1 / 50),
     "procrastinate": heat(Procrastinate, {}, share=1 / 50),
+    "pgqueuer-100": heat(PgQueuer, SMALL_CLAIMS, share=1 / 3),
+    "pgqueuer-1000": heat(PgQueuer, {"batch_size": 1000, "index_plans": False}),
     "nexjob-ordered": heat(NexJob, ORDERED),
     "nexjob-ordered-threads": heat(NexJob, ORDERED | {"handler": "thread"}),
     "nexjob-unordered": heat(NexJob, UNORDERED),
@@ -56,6 +68,8 @@ STORES = {
 SHORT_TRIALS = {
     "hot-key": heat(NexJob, ORDERED, share=1 / 50, keys=1),
     "20-keys": heat(NexJob, ORDERED, share=1 / 5, keys=20),
+    "random-keys": heat(NexJob, ORDERED, at_random=True),
+    "unique-keys": heat(NexJob, ORDERED, keys=sys.maxsize),
     "latency-nexjob": heat(NexJob, ORDERED, latency, share=1 / 30),
     "latency-pgqueuer": heat(PgQueuer, SMALL_CLAIMS | {"linger": 0.002}, latency, share=1 / 30),
     "enqueue-nexjob": enqueue.nexjob,
@@ -64,14 +78,16 @@ SHORT_TRIALS = {
 }
 
 LONG_TRIALS = {
-    "blocked": heat(Blocked, ORDERED | {"in_front": KINDS}),
-    "snapshot": heat(UnderSnapshot, ORDERED),
+    "blocked": beside_baseline(heat(Blocked, ORDERED | {"in_front": KINDS})),
+    "snapshot": beside_baseline(heat(UnderSnapshot, ORDERED)),
     "idle": partial(idle, options=ORDERED),
     "large-bodies": heat(NexJob, ORDERED, share=1 / 50, body_bytes=100_000),
-    "tenfold": heat(NexJob, ORDERED, share=10),
+    "tenfold": beside_baseline(heat(NexJob, ORDERED, share=10)),
 }
 
-ON_REQUEST = {f"blocked-{kind}": heat(Blocked, ORDERED | {"in_front": [kind]}) for kind in KINDS}
+ON_REQUEST = {
+    f"blocked-{kind}": beside_baseline(heat(Blocked, ORDERED | {"in_front": [kind]})) for kind in KINDS
+}
 
 ENTRIES = RACE | STORES | SHORT_TRIALS | LONG_TRIALS | ON_REQUEST
 

@@ -91,10 +91,13 @@ class Run:
         return result
 
 
-def drain(track, contestant_class, options, share=1, keys=topics.KEYS, body_bytes=topics.BODY_BYTES):
+def drain(
+    track, contestant_class, options, share=1, keys=topics.KEYS, body_bytes=topics.BODY_BYTES, at_random=False
+):
     """Works through a full topic, and gives the rate and what each job cost."""
     records = track.share(share)
-    with track.heat(contestant_class, options, track.full_topic(records, keys, body_bytes), records) as run:
+    topic = track.full_topic(records, keys, body_bytes, at_random)
+    with track.heat(contestant_class, options, topic, records) as run:
         meter = Meter(run.database, track.kafka)
         run.start_intake()
         samplers = {role: Sampler(process.pid) for role, process in run.processes.items()}

@@ -23,7 +23,7 @@ def _times_peer(name, factor, medians):
 
 
 def _of_baseline(name, share, medians):
-    ratio = medians[name]["jobs/s"] / medians[BASELINE]["jobs/s"]
+    ratio = medians[name]["of baseline"]
     return f"{ratio:.1%}", ratio >= share
 
 

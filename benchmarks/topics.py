@@ -14,17 +14,18 @@ PARTITIONS = 4
 FLUSH_BYTES = 10_000_000
 
 
-def sample(count, keys=KEYS, body_bytes=BODY_BYTES):
-    """Yields (key, body), both text, and the same in every run."""
+def sample(count, keys=KEYS, body_bytes=BODY_BYTES, at_random=False):
+    """Yields (key, body), both text, and the same in every run. The keys take turns, or are drawn at random."""
     generator = random.Random(0)
     for n in range(count):
-        yield f"key-{n % keys}", generator.randbytes(body_bytes // 2).hex()
+        key = generator.randrange(keys) if at_random else n % keys
+        yield f"key-{key}", generator.randbytes(body_bytes // 2).hex()
 
 
-def fill(kafka, count, keys, body_bytes):
+def fill(kafka, count, keys, body_bytes, at_random):
     topic = kafka.create_topic(partitions=PARTITIONS)
     with _producer(kafka) as producer:
-        for n, (key, body) in enumerate(sample(count, keys, body_bytes), 1):
+        for n, (key, body) in enumerate(sample(count, keys, body_bytes, at_random), 1):
             producer.produce(topic, body, key)
             if n % (FLUSH_BYTES // body_bytes) == 0:
                 producer.flush()

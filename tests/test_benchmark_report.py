@@ -17,7 +17,7 @@ def test_targets_compare_medians_with_the_fastest_peer():
         "dbos": rounds(150),
         "nexjob-ordered": rounds(500, 600, 1000),
         "nexjob-unordered": rounds(800),
-        "snapshot": rounds(300),
+        "snapshot": [{"records": 1000, "jobs/s": 600, "of baseline": 0.5}],
     }
     lines = markdown(results, race=results).splitlines()
     assert "| `nexjob-ordered` | 1,000 | 600 | 500 to 1,000 | 3.00 | 6.0% |  |  |" in lines

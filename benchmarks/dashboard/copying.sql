@@ -7,14 +7,15 @@ create temporary view copies as
 select n * {size} as ids, make_interval(secs => n * {step}) as later from generate_series(1, {copies}) n;
 
 insert into nexjob_store.inputs
-select id + ids, line, created_at + later, locator + ids, follows + ids, key_hash, tags, key, envelope, body
+select id + ids, line, created_at + later, null, null, locator + ids, follows + ids, key_hash, null, tags, key, envelope,
+    body
 from copies cross join lateral (
     select * from nexjob_store.inputs where id between {first} and {last} order by id offset 0
 ) original;
 
 insert into nexjob_store.history
-select id + ids, line, fence, run_at + later, finished_at + later, state, priority, attempt, lane,
-    started_at + later, binding, worker, holds_key, progress, cause
+select id + ids, line, fence, run_at + later, finished_at + later, state, priority, attempt,
+    started_at + later, binding, worker, holds_key, progress, cause, earlier
 from copies cross join lateral (select * from nexjob_store.history where id >= {first} order by id offset 0) original;
 
 insert into nexjob_store.attempts

@@ -59,9 +59,9 @@ class Finisher:
 
     def _write(self) -> float:
         self._is_lingering = True  # before looking, so that a change meanwhile wakes us
-        if 0 < len(self._unwritten) < WORTH_A_WRITE and self._may_linger():
-            if (left := self._linger_until - time.monotonic()) > 0:
-                return left
+        left = self._linger_until - time.monotonic()
+        if left > 0 and 0 < len(self._unwritten) < WORTH_A_WRITE and self._may_linger():
+            return left
         self._is_lingering = False
         if not self._unwritten:
             return 60

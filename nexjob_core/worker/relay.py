@@ -40,7 +40,8 @@ class Relay:
     @property
     def may_linger(self) -> bool:
         """Whether other jobs fill the slots, or else no job was waiting for the last write."""
-        return (self._found_none if self.is_open else not self.keeping) and not self._control.has_gates
+        nothing_waits = self._found_none if self.is_open else not self.keeping
+        return nothing_waits and not self._control.has_gates and self._claimant() is not None
 
     def offer(self, run: Run, move: Move) -> bool:
         """Says whether the run keeps its slot."""

@@ -79,8 +79,9 @@ class KafkaServer(Server):
 
     username = "nexjob"
 
-    def __init__(self, settings=None):
+    def __init__(self, settings=None, jvm_options=()):
         super().__init__()
+        self._jvm_options = [*JVM_OPTIONS, *jvm_options]
         self._settings = settings or {}
         listeners = ["PLAINTEXT", "SASL_SSL", "SSL", "PROXIED", "CONTROLLER"]
         self._ports = {listener: free_port() for listener in listeners}
@@ -92,7 +93,7 @@ class KafkaServer(Server):
         self.password = secrets.token_hex(8)
 
     def prepare(self):
-        self._java = [java(), *JVM_OPTIONS, "-cp", classpath("kafka")]
+        self._java = [java(), *self._jvm_options, "-cp", classpath("kafka")]
         certificates = Certificates(self.folder)
         self.ca_file = certificates.ca_file
         self.client_certificate_file = certificates.client_certificate_file

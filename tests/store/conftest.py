@@ -6,12 +6,14 @@ from contextlib import closing
 import psycopg
 import pytest
 
+from nexjob_core.store.postgres import arguments
 from nexjob_core.testing.store_contract import Backend, connect, peer, store  # noqa: F401
 
 TABLES_OF_JOBS = ("live", "history", "inputs", "attempts", "edges")
+POSTGRES_TABLES_OF_JOBS = (*TABLES_OF_JOBS, "packs", "held_packs")
 
 
-def sql_backend(url, connect_directly, prefix):
+def sql_backend(url, connect_directly, prefix, tables=TABLES_OF_JOBS):
     def pretend_upgrade(version, oldest):
         with closing(connect_directly()) as connection:
             connection.execute(f"update {prefix}meta set version = {version}, oldest = {oldest}")
@@ -20,8 +22,7 @@ def sql_backend(url, connect_directly, prefix):
     def count_traces():
         with closing(connect_directly()) as connection:
             return sum(
-                len(connection.execute(f"select 1 from {prefix}{table}").fetchall())
-                for table in TABLES_OF_JOBS
+                len(connection.execute(f"select 1 from {prefix}{table}").fetchall()) for table in tables
             )
 
     return Backend(url, pretend_upgrade, count_traces)
@@ -40,8 +41,11 @@ def sqlite_backend(tmp_path):
 
 
 @pytest.fixture
-def postgres_backend(postgres_url):
-    return sql_backend(postgres_url, lambda: psycopg.connect(postgres_url), "nexjob_store.")
+def postgres_backend(postgres_url, monkeypatch):
+    monkeypatch.setattr(arguments, "SMALLEST_PACK", 2)  # so that the contract's few jobs meet packs too
+    return sql_backend(
+        postgres_url, lambda: psycopg.connect(postgres_url), "nexjob_store.", POSTGRES_TABLES_OF_JOBS
+    )
 
 
 def pytest_collection_modifyitems(items):

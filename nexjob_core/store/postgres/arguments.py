@@ -16,6 +16,7 @@ from nexjob_core.store.values import Grant, Heir, Keep, Move, NewJob, Progress, 
 
 _BLOBS, _TEXTS = types["bytea"].oid, types["text"].oid
 SMALLEST_PACK = 16
+"""Fewer jobs would crowd a block with packs, and save little."""
 
 
 _length = struct.Struct("!i").pack
@@ -34,21 +35,30 @@ def line_of(app: str, queue: str, name: str) -> int:
 
 def job_columns(jobs: Sequence[NewJob], rides_on: Sequence[int] = ()) -> list[object]:
     """The fields of a `nexjob_store.new_jobs`."""
-    names = [(job.app, job.queue, job.name) for job in jobs]
-    lines = {each: line_of(*each) for each in set(names)}
+    kinds = [(job.app, job.queue, job.name, job.priority, job.binding) for job in jobs]
+    line_by_kind = {kind: line_of(*kind[:3]) for kind in set(kinds)}
+    lines = {line: kind[:3] for kind, line in line_by_kind.items()}
     tokens = [job.token for job in jobs]
     if not any(tokens):
         tokens = []
     lanes = [job.lane for job in jobs]
-    packable = _are_packable(jobs)
+    # Two packs of one line whose ids were mixed would be claimed out of order.
+    are_alike = len(lines) == len(line_by_kind) and len({kind[4] for kind in line_by_kind}) == 1
+    packable = are_alike and len(jobs) >= SMALLEST_PACK and _wait_only_for_lanes(jobs)
     following, linked = chains(lanes, range(1, len(jobs) + 1)) if packable else ([], [])
     children = [(position, job) for position, job in enumerate(jobs, 1) if job.parents]
     edges = [(position, parent) for position, job in children for parent in set(job.parents)]
     return [
-        as_json([{"line": line, "app": a, "queue": q, "name": n} for (a, q, n), line in lines.items()]),
-        _literal([lines[each] for each in names]) or "{}",
+        as_json([{"line": line, "app": a, "queue": q, "name": n} for line, (a, q, n) in lines.items()]),
+        _literal([line_by_kind[kind] for kind in kinds]) or "{}",
         _literal(lanes),
-        _array(_TEXTS, [None if job.binding is None else job.binding.encode() for job in (jobs[:1] if packable else jobs)]),
+        _array(
+            _TEXTS,
+            [
+                None if job.binding is None else job.binding.encode()
+                for job in (jobs[:1] if packable else jobs)
+            ],
+        ),
         _literal([job.priority or None for job in jobs]),
         _literal([job.delay or None for job in jobs]),
         _literal([job.run_at for job in jobs]),
@@ -75,7 +85,15 @@ def bare_job_columns(job: NewJob) -> list[object] | None:
     """The arguments of `nexjob_store.enqueue_one`, if they are all that the job has."""
     if job != NewJob(job.app, job.queue, job.name, job.body, job.envelope, priority=job.priority):
         return None
-    return [line_of(job.app, job.queue, job.name), job.app, job.queue, job.name, job.priority, job.envelope, job.body]
+    return [
+        line_of(job.app, job.queue, job.name),
+        job.app,
+        job.queue,
+        job.name,
+        job.priority,
+        job.envelope,
+        job.body,
+    ]
 
 
 def move_columns(moves: Sequence[Move]) -> list[object]:
@@ -143,11 +161,9 @@ def grants_argument(grants: Mapping[int, Grant], cursors: Mapping[int, int]) -> 
     )
 
 
-def _are_packable(jobs: Sequence[NewJob]) -> bool:
-    """Whether they have one binding, are due now, and wait for nothing but their lanes."""
-    return len(jobs) >= SMALLEST_PACK and not any(
-        job.binding != jobs[0].binding
-        or job.delay
+def _wait_only_for_lanes(jobs: Sequence[NewJob]) -> bool:
+    return not any(
+        job.delay
         or job.run_at is not None
         or job.expires_after is not None
         or job.parents

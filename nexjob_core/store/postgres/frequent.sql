@@ -44,7 +44,8 @@ select * from nexjob_store.ready(%s)
 select nexjob_store.put(%s, %s)
 
 -- name: info
-select store_id, nexjob_store.epoch(nexjob_store.now(%s)), nexjob_store.epoch(pg_postmaster_start_time()) from nexjob_store.meta
+select store_id, nexjob_store.epoch(nexjob_store.now(%s)), nexjob_store.epoch(pg_postmaster_start_time())
+from nexjob_store.meta
 
 -- name: notify
 select pg_notify('nexjob', app) from jsonb_array_elements_text(%s) app

@@ -36,8 +36,8 @@ array(select line from nexjob_store.lines where {of_lines})
 cross join lateral (
     select job.*, queue, name, created_at, tags, key, envelope, body, trimmed, lane, locator, follows
     from (
-        select wanted as id, binding, state, priority, attempt, fence, worker, run_at, started_at, finished_at, holds_key,
-            progress, cause, false as parked
+        select wanted as id, binding, state, priority, attempt, fence, worker, run_at, started_at, finished_at,
+            holds_key, progress, cause, false as parked
         from (
             select * from nexjob_store.history
             where true = any (%(finished)s::boolean[]) and line = its_line and id >= wanted
@@ -135,11 +135,12 @@ select {row} from (
                 select * from nexjob_store.history job
                 where line = of_line and state = 'succeeded' and {of_holding} and {of_state} and {of_time_stored}
                     and (%(above)s::bigint is null or id > %(above)s)
-                    and (%(below)s::bigint is null or (id < %(below)s::bigint + 256 and id - earlier < %(below)s))
+                    and (%(below)s::bigint is null or id <= nexjob_store.block_end(%(below)s))
                 order by id {direction}
             ) job
             cross join lateral (
-                select id as each from generate_series(job.id - earlier, job.id) id where {of_page} order by id {direction}
+                select id as each from generate_series(job.id - earlier, job.id) id where {of_page}
+                order by id {direction}
             ) ids
             limit %(limit)s
         ) job
@@ -178,7 +179,7 @@ with found as (select job.* from {from_inputs}), behind as (
         union all
         select id, lane from nexjob_store.packs, nexjob_store.inputs_of(ready) where not isempty(ready)
         union all
-        select id, lane from nexjob_store.held_packs, nexjob_store.inputs_of(ids)
+        select id, lane from nexjob_store.held_packs, nexjob_store.inputs_of(coalesce(ids - behind, ids))
     ) head
     where exists (select from behind) and lane in (select lane from behind)
 )

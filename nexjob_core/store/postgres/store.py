@@ -131,7 +131,9 @@ class PostgresStore:
         return self._move(self._rows, moves, heir)
 
     def begin(self) -> PostgresTransaction:
-        return PostgresTransaction(self._lent_connections, lambda lent, moves: self._move(lent.call, moves).made)
+        return PostgresTransaction(
+            self._lent_connections, lambda lent, moves: self._move(lent.call, moves).made
+        )
 
     def staging_statement(self, prefix: str, value: bytes) -> tuple[str, dict[str, object]]:
         self._id = self._id or self.info().id
@@ -177,7 +179,9 @@ class PostgresStore:
         return [worker for (worker,) in self._rows("holders", [app])]
 
     def held(self, app: str, worker: str, *, skip_locked: bool = False) -> list[JobRow]:
-        rows = self._rows("held", {"app": app, "worker": worker, "skip_locked": skip_locked, "finished": [False]})
+        rows = self._rows(
+            "held", {"app": app, "worker": worker, "skip_locked": skip_locked, "finished": [False]}
+        )
         # The ids come from a later snapshot than the rows, so a job may have changed hands in between.
         return [
             job for job in map(search.job_row, rows) if (job.state, job.worker) == (State.PROCESSING, worker)
@@ -286,7 +290,9 @@ def _claims(rows: list[Row], fence: int, lines: Mapping[int, tuple[str, str]]) -
     for line, _, binding, attempt, progress, overdue, waited, *columns in rows:
         queue, name = lines[line]
         claims += [
-            Claim(id, fence, queue, name, attempt, lane, binding, body, envelope, key, progress, overdue, waited)
+            Claim(
+                id, fence, queue, name, attempt, lane, binding, body, envelope, key, progress, overdue, waited
+            )
             for id, lane, body, envelope, key in zip(*columns, strict=True)
         ]
     return claims

@@ -48,7 +48,8 @@ def _insert(transaction: Transaction, jobs: dict[int, NewJob], follows: dict[int
             inputs.append(row)
             if job.expires_after is not None:
                 terms.append((job_id, job.expires_after, False))
-        position = (job.priority, job_id, job.lane, +parked, +linked, next_id, run_at)
+        # sqlite3 binds an int several times faster than a bool.
+        position = (job.priority, job_id, job.lane, int(parked), int(linked), next_id, run_at)
         live.append((job_id, job.app, job.queue, job.name, job.binding, state, *position))
     transaction.batch("insert_inputs", inputs)
     transaction.batch("insert_tied_inputs", tied_inputs)

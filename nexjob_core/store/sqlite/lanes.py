@@ -30,7 +30,10 @@ def leave(transaction: Transaction, jobs: Sequence[Leaving]) -> None:
     nexts = {job.lane: job.next for job in jobs if job.lane is not None and not job.parked}
     transaction.vacated_lanes = list(nexts)
     if nexts:
-        gone = {None, *(id for (id,) in transaction.rows("not_linked", ids=list(filter(None, nexts.values()))))}
+        gone = {
+            None,
+            *(id for (id,) in transaction.rows("not_linked", ids=list(filter(None, nexts.values())))),
+        }
         transaction.change(
             "unpark",
             ids=[id for id in nexts.values() if id not in gone],

@@ -13,6 +13,7 @@ _PARTS = [
     "claim",
     "control_races",
     "counts",
+    "crowds",
     "enqueue",
     "holds",
     "lanes",
@@ -28,7 +29,7 @@ _PARTS = [
     "search",
     "verbatim",
 ]
-_SUPPORT = {"Backend", "connect", "durable_backend", "lane", "peer", "race", "store"}
+_SUPPORT = {"Backend", "connect", "crowd", "durable_backend", "lane", "peer", "race", "store"}
 
 pytest.register_assert_rewrite(*(f"{__name__}.{part}" for part in ["helpers", *_PARTS]))
 

@@ -4,6 +4,7 @@ import itertools
 import random
 import secrets
 from collections import Counter
+from functools import partial
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
@@ -202,7 +203,9 @@ class StoreAndModel(RuleBasedStateMachine):
     @precondition(lambda self: self.model.in_state(State.PROCESSING))
     @rule(picks=picks, kinds=st.frozensets(st.sampled_from(KINDS), min_size=1))
     def relay(self, picks, kinds):
-        moves = self.new_moves(self.model.in_state(State.PROCESSING), picks)
+        self.relay_moves(self.new_moves(self.model.in_state(State.PROCESSING), picks), kinds)
+
+    def relay_moves(self, moves, kinds):
         lanes = {self.model.jobs[move.id].new.lane for move in moves if move.to in FINAL} - {None}
         made, claims, _ = self.store.relay(moves, Heir(self.app, "ada", kinds, {}))
 
@@ -320,3 +323,42 @@ def test_a_store_agrees_with_the_model(backend, store):
             suppress_health_check=list(HealthCheck),
         ),
     )
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_store_agrees_with_the_model_when_most_jobs_are_plain(backend, store, seed):
+    """The rules above seldom store a batch of alike jobs, or let a whole claim simply succeed."""
+    chance, both = random.Random(seed), StoreAndModel(store)
+    held = partial(both.model.in_state, State.PROCESSING)
+    usual = {"kind": KINDS[0], "priority": 0, "label": None, "steps": 0}
+
+    def enqueue():
+        lanes, kinds = chance.choice([[0], [0, 1, 2], [0, 1, 2, None]]), KINDS[: chance.choice([1, 1, 2])]
+        unlike = [{"lane": chance.choice(lanes), "kind": chance.choice(kinds)} for _ in range(9)]
+        both.enqueue([usual | fields for fields in unlike[: chance.choice([1, 3, 9])]], {})
+
+    def claim():
+        both.claim("ada", KINDS, [(9, chance.choice([1, 1, 3]))] * 2, chance.choice([1, 3, 9]))
+
+    def succeed():
+        fence = chance.choice([None, *(job.fence for job in held())])
+        moves = [Move(job.id, job.fence, State.SUCCEEDED, 1) for job in held() if fence in (None, job.fence)]
+        if chance.random() < 0.5:
+            both.relay_moves(moves, frozenset(KINDS[:1]))
+        else:
+            assert store.move(moves) == both.model.move(moves, both.new_ids())
+
+    def meddle():
+        live = [job for job in both.model.jobs.values() if job.state not in FINAL]
+        to = chance.choice([State.ENQUEUED, *FINAL])
+        odd = {"to": to, "stale": 0, "attempt": 1, "steps": 0, "report": None, "then": []}
+        if live and chance.random() < 0.6:
+            both.move(live, {chance.randrange(len(live)): odd})
+        else:
+            both.delete([chance.randrange(1000)])
+        both.revive(2)
+
+    for _ in range(round(60 * backend.effort)):
+        chance.choices([enqueue, claim, succeed, meddle], [3, 6, 6, seed % 2 + 0.5])[0]()
+        both.jobs_agree()
+    both.what_is_kept_agrees()

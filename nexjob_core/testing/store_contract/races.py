@@ -153,7 +153,7 @@ class Traffic:
     def feed(self, store, seed):
         chance = random.Random(seed)
         for _ in range(self.rounds):
-            lanes = chance.sample(self.lanes, 3)
+            lanes = chance.choices(self.lanes, k=chance.choice([1, 3, 8]))
             stored = store.enqueue([self.job(b"%d" % seed, lane) for lane in lanes])
             self.fed += stored
             self.stopped.wait(chance.random() / 50)

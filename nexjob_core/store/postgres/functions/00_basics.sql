@@ -11,6 +11,9 @@ language sql stable as $$ select date_part('epoch', at) $$;
 create or replace function nexjob_store.shard() returns integer
 language sql stable as $$ select pg_backend_pid() % 8 $$;
 
+create or replace function nexjob_store.end_of_ids() returns bigint
+language sql immutable as $$ select 1::bigint << 62 $$;
+
 create or replace function nexjob_store.lines_of(of_app text) returns setof bigint
 language sql stable as $$ select line from nexjob_store.lines where app = of_app $$;
 

@@ -35,19 +35,21 @@ begin
 end $$;
 
 -- The leads past a place that still wait in packs, in order. It is inlined where it is used.
-create or replace function nexjob_store.packed_leads(of_lane bigint, after bigint, before bigint) returns table (id bigint)
-language sql stable as $$
-    select id from nexjob_store.inputs
-    where leads and lane = of_lane and id > after and id < before
-        and (select true from nexjob_store.packs where block = nexjob_store.block(id) and waiting @> id limit 1)
-    order by id
+create or replace function nexjob_store.packed_leads(of_lane bigint, after bigint, before bigint)
+returns table (id bigint) language sql stable as $$
+    select lead from nexjob_store.inputs
+    where lane = of_lane and lead > after and lead < before and (select true from nexjob_store.waiting_pack(lead))
+    order by lead
 $$;
 
 -- The place of the first job past a place, unless that job is the `next` of another and is in a pack.
 -- It is inlined where it is used.
 create or replace function nexjob_store.successor(of_lane bigint, after bigint) returns table (place bigint)
 language sql stable as $$
-    select coalesce((select id from nexjob_store.packed_leads(of_lane, after, coalesce(place, 1::bigint << 62)) limit 1), place)
+    select coalesce(
+        (select id from nexjob_store.packed_leads(of_lane, after, coalesce(place, nexjob_store.end_of_ids())) limit 1),
+        place
+    )
     from (
         -- Near places first: even to find one entry, a scan reads all in its range that share the page.
         (
@@ -114,7 +116,7 @@ begin
         for update
     ) pack on true;
     if to_hold is not null then
-        claims := array(select claim from nexjob_store.hold(to_hold, heir.worker, heir.fence, now) claim);
+        claims := array(select claim from nexjob_store.hold(to_hold, false, heir.worker, heir.fence, now) claim);
     end if;
     if to_ready is not null then
         update nexjob_store.packs set waiting = waiting - ids, ready = ready + ids from unnest(to_ready) where ctid = tid;
@@ -174,7 +176,7 @@ begin
                 when state >= 'processing' then state
                 else nexjob_store.resting(awaits is not null, run_at, now)
             end
-        where parked and ctid = any (array(
+        where ctid = any (array(
             select (select ctid from nexjob_store.live where parked and lane = spot.lane and place = spot.next limit 1)
             from unnest(vacant) spot
         ))
@@ -191,7 +193,7 @@ end $$;
 -- Gives each lane, whose head has left that spot, its next head. Returns the lowest turn that it may have enqueued,
 -- and what it claimed for the heir.
 create or replace function nexjob_store.pass_on(
-    vacant nexjob_store.spot[], heir nexjob_store.heir, skew double precision,
+    vacant nexjob_store.spot[], heir nexjob_store.heir, is_alone boolean, skew double precision,
     out first_turn bigint, out claims nexjob_store.claim[]
 ) language plpgsql as $$
 declare
@@ -200,7 +202,7 @@ declare
 begin
     while vacant is not null loop
         now := nexjob_store.now(skew);  -- only now, or a job that has just been stored would not be due yet
-        if heir.worker is null and cardinality(vacant) = 1 then
+        if is_alone then
             -- Jobs that each commit alone, as in their own transactions, would queue for the lock on a pack.
             perform nexjob_store.unpack(array[(vacant[1]).next]);
         else

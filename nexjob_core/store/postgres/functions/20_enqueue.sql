@@ -70,7 +70,9 @@ begin
 
     insert into nexjob_store.inputs
     select id, line, now, lane, ids[next], locator, follows, key_hash,
-        case when jobs.packable and lane is not null and linked is not true and id not in (select unnest(heads)) then true end,
+        case
+            when jobs.packable and lane is not null and linked is not true and id not in (select unnest(heads)) then id
+        end,
         tags::jsonb, key, envelope, body, terms::jsonb
     from (
         select unnest(stored) as id, unnest(jobs.line) as line, unnest(jobs.lane) as lane, unnest(jobs.next) as next,

@@ -2,7 +2,7 @@
 create or replace function nexjob_store.ready_packs(of_line bigint, after bigint)
 returns table (priority integer, ready int8multirange) language sql stable as $$
     select priority, ready from nexjob_store.packs
-    where not isempty(ready) and line = of_line and turn >= after >> 8 << 8
+    where not isempty(ready) and line = of_line and turn >= nexjob_store.block_start(after)
     order by turn
 $$;
 
@@ -58,13 +58,15 @@ create or replace function nexjob_store.cut_packs(shares nexjob_store.grant[]) r
 language plpgsql as $$
 begin
     return array(
-        select (tid, (array_agg(ready) filter (where id = lower(ready)))[1] * int8multirange(int8range(null, max(id) + 1)))::nexjob_store.cut
+        select (
+            tid, range_agg(ready) filter (where id = lower(ready)) * multirange(int8range(null, max(id) + 1))
+        )::nexjob_store.cut
         from unnest(shares) g
         cross join lateral (
             select ctid as tid, ready, id
             from (
                 select ctid, ready from nexjob_store.packs
-                where not isempty(ready) and line = g.line and turn >= g.after >> 8 << 8
+                where not isempty(ready) and line = g.line and turn >= nexjob_store.block_start(g.after)
                 order by turn
                 for update skip locked
             ) pack, nexjob_store.members(ready)
@@ -72,90 +74,6 @@ begin
         ) job
         group by tid
     );
-end $$;
-
--- Locks and returns up to so many rows that may run directly behind a head.
-create or replace function nexjob_store.run_behind(head nexjob_store.live, most integer, now timestamptz)
-returns tid[] language plpgsql as $$
-declare
-    run tid[];
-    nexts bigint[];
-    horizon bigint;
-    missing bigint[];
-    their_packs tid[];
-    reach integer := 1;
-begin
-    loop
-        select array_agg(ctid) filter (where unbroken), array(select unnest(array_agg(next) || head.next) except select unnest(array_agg(id))),
-            case when count(*) = most or not bool_and(unbroken) then max(place) else 1::bigint << 62 end
-        into run, nexts, horizon
-        from (
-            select *, bool_and(fits) over (order by place) as unbroken
-            from (
-                select ctid, id, next, place,
-                    line = head.line and state = 'waiting' and run_at <= now and awaits is null as fits
-                from nexjob_store.live where parked and lane = head.lane and place > head.place
-                order by place limit most
-            ) behind
-        ) behind;
-        -- Jobs that belong among these may still be in packs. It is not known how many each will bring.
-        select array_agg(id), array_agg(ctid) into missing, their_packs
-        from (
-            select id, pack.ctid
-            from (
-                select unnest(nexts) as id
-                union all
-                (select id from nexjob_store.packed_leads(head.lane, head.place, horizon) limit reach)
-            ) wanted
-            cross join lateral (
-                select ctid from nexjob_store.packs where block = nexjob_store.block(id) and waiting @> id limit 1
-            ) pack
-            where id < horizon
-            order by id limit reach
-        ) job;
-        exit when missing is null;
-        if not their_packs <@ array(
-            select ctid from nexjob_store.packs where ctid = any (their_packs) for update skip locked
-        ) then
-            return null;
-        end if;
-        perform nexjob_store.unpack(missing);
-        reach := least(reach * 2, most);
-    end loop;
-    -- A run with a hole in it would break the order, so it is taken whole or not at all.
-    if run <@ array(select ctid from nexjob_store.live where ctid = any (run) for update skip locked) then
-        return run;
-    end if;
-    return null;
-end $$;
-
--- Locks and returns the rows that may run directly behind the `heads`.
-create or replace function nexjob_store.followers(heads tid[], grants nexjob_store.grant[], room integer, now timestamptz)
-returns tid[] language plpgsql as $$
-declare
-    g nexjob_store.grant;
-    head nexjob_store.live;
-    own nexjob_store.live[];
-    spare integer;
-    run tid[];
-    taken tid[] := '{}';
-begin
-    foreach g in array grants loop
-        continue when g.per_key = 1;
-        select g.most - count(*), coalesce(array_agg(job order by turn) filter (
-            where coalesce(next, (select place from nexjob_store.successor(job.lane, job.place))) is not null
-        ), '{}')
-        into spare, own
-        from nexjob_store.live job where ctid = any (heads) and line = g.line;
-        foreach head in array own loop
-            exit when least(spare, room) = 0;
-            run := coalesce(nexjob_store.run_behind(head, least(g.per_key - 1, spare, room), now), '{}');
-            taken := taken || run;
-            spare := spare - cardinality(run);
-            room := room - cardinality(run);
-        end loop;
-    end loop;
-    return taken;
 end $$;
 
 -- A grant's `queue` is its rank among the queues, and `after` the turn at which to begin looking.
@@ -170,6 +88,7 @@ declare
     g nexjob_store.grant;
     wants_packs boolean;
     cuts nexjob_store.cut[];
+    with_runs nexjob_store.cut[];
     packed bigint[];
     taken tid[] := '{}';
     stale nexjob_store.claim;
@@ -195,12 +114,16 @@ begin
 
     if jsonb_path_exists(asked, '$[*] ? (@.per_key > 1)') then
         packed := array(select id from unnest(cuts), nexjob_store.members(ids));
-        if cardinality(taken) + cardinality(packed) < room then
-            if cuts is not null then
-                taken := taken || nexjob_store.lock_jobs(packed);
-                cuts := null;
-            end if;
-            taken := taken || nexjob_store.followers(taken, grants, room - cardinality(taken), now);
+        room := room - cardinality(taken) - cardinality(packed);
+        if room > 0 and cuts is not null and taken = '{}' then
+            with_runs := nexjob_store.with_packed_runs(cuts, grants, room);
+        end if;
+        if with_runs is not null then
+            cuts := with_runs;
+        elsif room > 0 then
+            taken := taken || nexjob_store.lock_jobs(packed);
+            taken := taken || nexjob_store.followers(taken, grants, room, now);
+            cuts := null;
         end if;
     end if;
     -- Only now, or a job that became ready after a record had changed could be taken.
@@ -214,7 +137,7 @@ begin
 
     perform nexjob_store.commit_durably();
     if cuts is not null then
-        return query select * from nexjob_store.hold(cuts, claimer, new_fence, now);
+        return query select * from nexjob_store.hold(cuts, with_runs is not null, claimer, new_fence, now);
     end if;
     if taken = '{}' then
         return;
@@ -233,58 +156,4 @@ begin
     from (select * from claimed order by place) job
     cross join lateral (select body, envelope, key from nexjob_store.inputs where id = job.id limit 1) input
     order by job.place;
-end $$;
-
-create or replace function nexjob_store.ready(of_app text) returns table (queue text, name text)
-language plpgsql as $$
-begin
-    return query
-    select lines.queue, lines.name
-    from nexjob_store.lines
-    cross join lateral (
-        -- From the end, because the entries of claimed jobs litter the start.
-        (select from nexjob_store.packs where not isempty(ready) and line = lines.line order by turn desc limit 1)
-        union all
-        (select from nexjob_store.live where state = 'enqueued' and line = lines.line order by turn desc limit 1)
-        limit 1
-    ) job
-    where app = of_app
-    order by 1, 2;
-end $$;
-
-create or replace function nexjob_store.holders(of_app text) returns setof text language plpgsql as $$
-declare
-    lines bigint[] := array(select nexjob_store.lines_of(of_app));
-begin
-    return query
-    select worker from nexjob_store.live where state = 'processing' and (line = any (lines)) is true
-    union
-    select worker from nexjob_store.held_packs where block >= 0 and line = any (lines);
-end $$;
-
-create or replace function nexjob_store.held(of_app text, holder text, skip_locked boolean)
-returns bigint[] language plpgsql as $$
-declare
-    lines bigint[] := array(select nexjob_store.lines_of(of_app));
-    found_ids bigint[];
-begin
-    found_ids := array(
-        select id from nexjob_store.live where state = 'processing' and worker = holder and (line = any (lines)) is true
-        union all
-        select id from nexjob_store.held_packs, nexjob_store.members(ids)
-        where block >= 0 and worker = holder and line = any (lines)
-    );
-    if not skip_locked then
-        return found_ids;
-    end if;
-    return array(
-        select * from (
-            select id from nexjob_store.live where state = 'processing' and id = any (found_ids) for update skip locked
-        ) job
-        union all
-        select id from (
-            select ids from nexjob_store.held_packs where block >= 0 and worker = holder and line = any (lines)
-            for update skip locked
-        ) pack, nexjob_store.members(ids)
-    );
 end $$;

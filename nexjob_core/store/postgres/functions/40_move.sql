@@ -223,7 +223,7 @@ begin
     end if;
     first_turn := done.first_turn;
     if vacant is not null then
-        step := nexjob_store.pass_on(vacant, heir, skew);
+        step := nexjob_store.pass_on(vacant, heir, heir.worker is null and cardinality(moves.id) = 1, skew);
         first_turn := least(first_turn, step.first_turn);
         claims := step.claims;
     end if;

@@ -34,7 +34,7 @@ begin
     from gone where lane is not null;
     perform nexjob_store.unpack(nexts);
     perform nexjob_store.lock_lanes(array(select lane from unnest(vacant)));
-    perform nexjob_store.pass_on(nexjob_store.close_if_empty(vacant), null, skew);
+    perform nexjob_store.pass_on(nexjob_store.close_if_empty(vacant), null, false, skew);
 end $$;
 
 create or replace function nexjob_store.revive(of_app text, ids bigint[], skew double precision)

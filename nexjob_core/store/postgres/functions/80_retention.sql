@@ -4,6 +4,28 @@ begin
     delete from nexjob_store.attempts where job_id = any (ids);
 end $$;
 
+-- Gives each of these jobs that shares a row of history a row of its own.
+create or replace function nexjob_store.split_history(job_ids bigint[]) returns void language plpgsql as $$
+begin
+    with shared as (
+        delete from nexjob_store.history
+        where ctid = any (array(
+            select job.ctid from unnest(job_ids) wanted
+            cross join lateral (
+                select ctid, id, earlier from nexjob_store.history
+                where line = (select line from nexjob_store.inputs where id = wanted) and id >= wanted
+                order by id limit 1
+            ) job
+            where earlier > 0 and id - earlier <= wanted
+        ))
+        returning *
+    )
+    insert into nexjob_store.history
+    select generate_series(id - earlier, id), line, fence, run_at, finished_at, state, priority, attempt, started_at,
+        binding, worker
+    from shared;
+end $$;
+
 -- Deletes rows of history with all that is kept of their jobs, and says how many were still there.
 create or replace function nexjob_store.erase_finished(rows tid[]) returns integer language plpgsql as $$
 declare

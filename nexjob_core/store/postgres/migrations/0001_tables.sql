@@ -32,8 +32,8 @@ create table nexjob_store.lines (
 create index lines_by_app on nexjob_store.lines (app);
 
 -- Written once, so that a body is never copied as its job changes state.
--- Jobs that are packed together form a chain in each lane: each names the `next`, and the first `leads` if it
--- had to wait.
+-- Jobs that are packed together form a chain in each lane, in which each names the `next`. If the first has to wait,
+-- its `lead` repeats its id: a look-up by `id` itself could be planned as a scan of the primary key.
 -- `terms` are those of a token that has a lifetime: its app, digest, states and seconds.
 create table nexjob_store.inputs (
     id bigint primary key,
@@ -44,7 +44,7 @@ create table nexjob_store.inputs (
     locator bigint,
     follows bigint,
     key_hash bigint,  -- because a key may be too long for an index
-    leads boolean,
+    lead bigint,
     tags jsonb,
     key bytea,
     envelope bytea,
@@ -60,11 +60,13 @@ end $$;
 create index inputs_by_locator on nexjob_store.inputs (locator) where locator is not null;
 create index inputs_by_key on nexjob_store.inputs (key_hash, id) with (deduplicate_items = off)
 where key_hash is not null;
-create index inputs_leading on nexjob_store.inputs (lane, id) with (deduplicate_items = off) where leads;
+create index inputs_leading on nexjob_store.inputs (lane, lead) with (deduplicate_items = off)
+where lead is not null;
 create index inputs_by_follows on nexjob_store.inputs (follows) where follows is not null;
 create index inputs_by_tag on nexjob_store.inputs using gin (tags) where tags is not null;
 
 -- Unfinished jobs that are in no pack. `place` orders a lane, and `turn` a line; `parked` means behind the lane's head.
+-- A job's place is its id, unless it has been revived.
 -- A failed job that holds its lane leaves a row here, in state 'failed', which the lane cannot get past.
 -- Pages are left half empty, so that a row's next version goes beside it.
 create table nexjob_store.live (
@@ -120,7 +122,7 @@ create table nexjob_store.packs (
 create index packs_by_block on nexjob_store.packs (block);
 create index packs_ready on nexjob_store.packs (line, turn) where not isempty(ready);
 
--- The jobs that one claim took from one pack.
+-- The jobs that one claim took from one pack. If it took any run, `behind` has those that are not heads.
 create table nexjob_store.held_packs (
     block bigint not null,
     line bigint not null,
@@ -131,11 +133,16 @@ create table nexjob_store.held_packs (
     has_lanes boolean not null,
     binding text,
     worker text not null,
-    ids int8multirange not null
+    ids int8multirange not null,
+    behind int8multirange
 ) with (autovacuum_vacuum_cost_delay = 0);
 create index held_packs_by_block on nexjob_store.held_packs (block, fence);
+create index held_packs_of_runs on nexjob_store.held_packs (fence) where behind is not null;
 
+-- A block is 256 consecutive ids. It bounds the search for a job's pack, and the work of unpacking it.
 create function nexjob_store.block(id bigint) returns bigint language sql immutable as $$ select id >> 8 $$;
+create function nexjob_store.block_start(id bigint) returns bigint language sql immutable as $$ select id & ~255 $$;
+create function nexjob_store.block_end(id bigint) returns bigint language sql immutable as $$ select id | 255 $$;
 
 -- It is inlined where it is used.
 create function nexjob_store.members(ids int8multirange) returns table (id bigint) language sql immutable as $$
@@ -271,15 +278,15 @@ union all
 select *, null, null, null, null, state = 'waiting' from nexjob_store.packed;
 
 create view nexjob_store.jobs as
-select job.*, finished_at is not null as finished, app, queue, name, created_at, tags, key, envelope, body, trimmed, lane,
-    locator, follows
+select job.*, finished_at is not null as finished, app, queue, name, created_at, tags, key, envelope, body, trimmed,
+    lane, locator, follows
 from (
     select id, line, binding, state, priority, attempt, fence, worker, run_at, started_at, finished_at, holds_key,
         progress, cause
     from nexjob_store.unfinished
     union all
-    select generate_series(id - earlier, id), line, binding, state, priority, attempt, fence, worker, run_at, started_at,
-        finished_at, holds_key, progress, cause
+    select generate_series(id - earlier, id), line, binding, state, priority, attempt, fence, worker, run_at,
+        started_at, finished_at, holds_key, progress, cause
     from nexjob_store.history
 ) job
 left join nexjob_store.lines on lines.line = job.line

@@ -1,0 +1,59 @@
+"""The writes pass over no other jobs, whatever the statistics said when they were planned."""
+
+import pytest
+
+from nexjob_core.testing.store_contract.helpers import claim, finish, ids, job, rows
+from tests.store.costs import CALLS, fill
+
+CROWD = 2000
+# Searches are planned anew each time, and rightly scan tables as small as these.
+WRITES = {
+    name: call for name, call in CALLS.items() if not name.startswith(("find", "details", "hold", "held"))
+}
+READ_SO_FAR = """
+    select (select sum(idx_tup_read) from pg_stat_user_indexes) + (select sum(seq_tup_read) from pg_stat_user_tables)
+"""
+
+
+def ask(store, *statements):
+    """On the connection that the store keeps for this thread, which has the plans and the counts."""
+    with store._connections.borrow() as connection:
+        return [connection.execute(statement) for statement in statements][-1]
+
+
+def entries_read(store, call):
+    def so_far():
+        return ask(store, "select pg_stat_force_next_flush()", READ_SO_FAR).fetchone()[0]
+
+    before = so_far()
+    call(store)
+    return so_far() - before
+
+
+@pytest.mark.parametrize("analyzed", ["never", "when empty", "when full"])
+def test_no_write_reads_its_way_through_other_jobs(postgres_url, connect, analyzed):
+    store = connect(postgres_url)
+    store.migrate()
+    if analyzed == "when empty":
+        ask(store, "vacuum analyze")
+    fill(store, CROWD)
+    if analyzed == "when full":
+        ask(store, "analyze")
+
+    costs = {name: entries_read(store, call) for name, call in WRITES.items()}
+
+    assert {name: cost for name, cost in costs.items() if cost > CROWD / 2} == {}
+    assert entries_read(store, lambda store: rows(store, binding="not indexed")) > CROWD
+
+
+def test_plain_jobs_go_through_without_a_row_each(postgres_url, connect):
+    store = connect(postgres_url)
+    store.migrate()
+    stored = [id for _ in range(2) for id in store.enqueue([job(lane=lane) for lane in range(100)] * 5)]
+    for per_key in [1, 1, 3, 1, 3, 1]:
+        finish(store, *claim(store, 100 * per_key, per_key=per_key))
+
+    assert ids(rows(store, states=("succeeded",))) == stored
+    written = "select relname, n_tup_ins from pg_stat_user_tables where relname in ('live', 'history')"
+    inserted = dict(ask(store, "select pg_stat_force_next_flush()", written))
+    assert inserted["live"] == 0 < inserted["history"] < 20
