@@ -15,7 +15,7 @@ FLUSH_BYTES = 10_000_000
 
 
 def sample(count, keys=KEYS, body_bytes=BODY_BYTES, at_random=False):
-    """Yields (key, body), both text, and the same in every run. The keys take turns, or are drawn at random."""
+    """Yields (key, body), both text, and the same in every run. Keys take turns, unless at random."""
     generator = random.Random(0)
     for n in range(count):
         key = generator.randrange(keys) if at_random else n % keys

@@ -7,8 +7,8 @@ create temporary view copies as
 select n * {size} as ids, make_interval(secs => n * {step}) as later from generate_series(1, {copies}) n;
 
 insert into nexjob_store.inputs
-select id + ids, line, created_at + later, null, null, locator + ids, follows + ids, key_hash, null, tags, key, envelope,
-    body
+select id + ids, line, created_at + later, null, null, locator + ids, follows + ids, key_hash, null, tags, key,
+    envelope, body
 from copies cross join lateral (
     select * from nexjob_store.inputs where id between {first} and {last} order by id offset 0
 ) original;

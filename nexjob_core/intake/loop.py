@@ -28,7 +28,7 @@ BATCH_COUNT = 4000
 BATCH_BYTES = 4 * 1024 * 1024
 RECEIVE_TIMEOUT = 0.5
 PACE = 2.5
-"""Commits begin at least this many times their own length apart. One for each message would delay them all."""
+"""Commits begin this many times their length apart. One for each message would delay them all."""
 LONGEST_PACE = 0.005
 REVIEW_INTERVAL = 2.0
 FORGET_INTERVAL = 60.0

@@ -6,12 +6,12 @@ from nexjob_core.testing.store_contract.helpers import claim, finish, ids, job, 
 from tests.store.costs import CALLS, fill
 
 CROWD = 2000
-# Searches are planned anew each time, and rightly scan tables as small as these.
-WRITES = {
-    name: call for name, call in CALLS.items() if not name.startswith(("find", "details", "hold", "held"))
-}
+# These are planned anew each time, and rightly scan tables as small as ours, or read all that is held.
+OTHERS = ("find", "details", "forget", "holders", "held")
+WRITES = {name: call for name, call in CALLS.items() if not name.startswith(OTHERS)}
 READ_SO_FAR = """
-    select (select sum(idx_tup_read) from pg_stat_user_indexes) + (select sum(seq_tup_read) from pg_stat_user_tables)
+    select (select sum(idx_tup_read) from pg_stat_user_indexes)
+        + (select sum(seq_tup_read) from pg_stat_user_tables)
 """
 
 

@@ -14,11 +14,10 @@ from nexjob_core.store.rules import chains
 from nexjob_core.store.sql import key_hash
 from nexjob_core.store.values import Grant, Heir, Keep, Move, NewJob, Progress, State
 
-_BLOBS, _TEXTS = types["bytea"].oid, types["text"].oid
 SMALLEST_PACK = 16
 """Fewer jobs would crowd a block with packs, and save little."""
 
-
+_BLOBS, _TEXTS = types["bytea"].oid, types["text"].oid
 _length = struct.Struct("!i").pack
 _NULL = _length(-1)
 _json = msgspec.json.Encoder().encode
@@ -43,8 +42,9 @@ def job_columns(jobs: Sequence[NewJob], rides_on: Sequence[int] = ()) -> list[ob
         tokens = []
     lanes = [job.lane for job in jobs]
     # Two packs of one line whose ids were mixed would be claimed out of order.
-    are_alike = len(lines) == len(line_by_kind) and len({kind[4] for kind in line_by_kind}) == 1
+    are_alike = len(lines) == len(line_by_kind) and len({binding for *_, binding in line_by_kind}) == 1
     packable = are_alike and len(jobs) >= SMALLEST_PACK and _wait_only_for_lanes(jobs)
+    bindings = [job.binding for job in (jobs[:1] if packable else jobs)]
     following, linked = chains(lanes, range(1, len(jobs) + 1)) if packable else ([], [])
     children = [(position, job) for position, job in enumerate(jobs, 1) if job.parents]
     edges = [(position, parent) for position, job in children for parent in set(job.parents)]
@@ -52,13 +52,7 @@ def job_columns(jobs: Sequence[NewJob], rides_on: Sequence[int] = ()) -> list[ob
         as_json([{"line": line, "app": a, "queue": q, "name": n} for line, (a, q, n) in lines.items()]),
         _literal([line_by_kind[kind] for kind in kinds]) or "{}",
         _literal(lanes),
-        _array(
-            _TEXTS,
-            [
-                None if job.binding is None else job.binding.encode()
-                for job in (jobs[:1] if packable else jobs)
-            ],
-        ),
+        _array(_TEXTS, [None if binding is None else binding.encode() for binding in bindings]),
         _literal([job.priority or None for job in jobs]),
         _literal([job.delay or None for job in jobs]),
         _literal([job.run_at for job in jobs]),
@@ -83,17 +77,9 @@ def job_columns(jobs: Sequence[NewJob], rides_on: Sequence[int] = ()) -> list[ob
 
 def bare_job_columns(job: NewJob) -> list[object] | None:
     """The arguments of `nexjob_store.enqueue_one`, if they are all that the job has."""
-    if job != NewJob(job.app, job.queue, job.name, job.body, job.envelope, priority=job.priority):
-        return None
-    return [
-        line_of(job.app, job.queue, job.name),
-        job.app,
-        job.queue,
-        job.name,
-        job.priority,
-        job.envelope,
-        job.body,
-    ]
+    line = (job.app, job.queue, job.name)
+    is_bare = job == NewJob(*line, job.body, job.envelope, priority=job.priority)
+    return [line_of(*line), *line, job.priority, job.envelope, job.body] if is_bare else None
 
 
 def move_columns(moves: Sequence[Move]) -> list[object]:

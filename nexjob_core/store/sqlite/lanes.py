@@ -30,14 +30,13 @@ def leave(transaction: Transaction, jobs: Sequence[Leaving]) -> None:
     nexts = {job.lane: job.next for job in jobs if job.lane is not None and not job.parked}
     transaction.vacated_lanes = list(nexts)
     if nexts:
-        gone = {
-            None,
-            *(id for (id,) in transaction.rows("not_linked", ids=list(filter(None, nexts.values())))),
-        }
+        # Where a chain has ended or is broken, the index has the lane's next job.
+        broken = transaction.rows("not_linked", ids=[id for id in nexts.values() if id])
+        unknown = {None, *(id for (id,) in broken)}
         transaction.change(
             "unpark",
-            ids=[id for id in nexts.values() if id not in gone],
-            lanes=[lane for lane, id in nexts.items() if id in gone],
+            ids=[id for id in nexts.values() if id not in unknown],
+            lanes=[lane for lane, id in nexts.items() if id in unknown],
         )
 
 

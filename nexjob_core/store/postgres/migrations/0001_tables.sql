@@ -298,7 +298,7 @@ create type nexjob_store.new_jobs as (
     run_at double precision[], tags text[], scope text[], digest bytea[], key bytea[], envelope bytea[],
     body bytea[], rides_on bigint[], expires_after double precision[], terms text[],
     locator bigint[], key_hash bigint[],
-    packable boolean, linked boolean[], next integer[],  -- `next` is a position in the batch
+    packable boolean, linked boolean[], next integer[],  -- `next` is a position; packable jobs share one `binding`
     child integer[], parent bigint[]  -- an item for each edge; `child` is a position too
 );
 -- A `plain` move is the success of a first attempt, with nothing to keep or to drop. If all are, the rest is null.

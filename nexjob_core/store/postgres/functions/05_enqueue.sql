@@ -30,7 +30,7 @@ begin
     );
 end $$;
 
--- The one way in for new jobs. It leaves out those that ride on a `refused` move.
+-- Stores new jobs. It leaves out those that ride on a `refused` move.
 create or replace function nexjob_store.add_jobs(
     jobs nexjob_store.new_jobs, opened bigint[], refused bigint[], now timestamptz
 ) returns bigint[] language plpgsql as $$
@@ -51,7 +51,7 @@ begin
         opened := opened || nexjob_store.lock_lanes(jobs.lane);
     end if;
 
-    -- An id is its job's place. They are drawn under the lanes' locks, so within a lane they rise in the order of commit.
+    -- Ids are drawn under the lanes' locks, so within a lane they rise in the order of commit.
     ids := array(
         select case when rides_on = any (refused) then null else nextval('nexjob_store.ids') end
         from (select unnest(jobs.line), unnest(jobs.rides_on) as rides_on) job
@@ -143,9 +143,10 @@ begin
     return to_json(nexjob_store.add_jobs(jobs, '{}', '{}', nexjob_store.now(skew)));
 end $$;
 
--- The same in half the time, for what most direct enqueues are: one job that has only its arguments, and is due now.
+-- The same with less work, for what most direct enqueues are: one job that has only its arguments, and is due now.
 create or replace function nexjob_store.enqueue_one(
-    its_line bigint, app text, queue text, name text, priority integer, envelope bytea, body bytea, skew double precision
+    its_line bigint, app text, queue text, name text, priority integer, envelope bytea, body bytea,
+    skew double precision
 ) returns bigint language plpgsql as $$
 declare
     now timestamptz := nexjob_store.now(skew);

@@ -63,9 +63,11 @@ begin
 end $$;
 
 -- A line's next finished jobs past an id, with all that are in that state. It is inlined where it is used.
-create or replace function nexjob_store.stretch(of_line bigint, of_state nexjob_store.state, after bigint, reach integer)
-returns table (
-    tid tid, id bigint, earlier integer, state nexjob_store.state, finished_at timestamptz, binding text, holds_key boolean
+create or replace function nexjob_store.stretch(
+    of_line bigint, of_state nexjob_store.state, after bigint, reach integer
+) returns table (
+    tid tid, id bigint, earlier integer, state nexjob_store.state, finished_at timestamptz, binding text,
+    holds_key boolean
 ) language sql stable as $$
     (
         select ctid, id, earlier, state, finished_at, binding, holds_key from nexjob_store.history

@@ -63,7 +63,8 @@ begin
     ids := array(select id from unnest(ids) id where id > 0);
 
     with failed as (
-        delete from nexjob_store.history where ctid = any (array(select tid from nexjob_store.finished(ids))) returning *
+        delete from nexjob_store.history where ctid = any (array(select tid from nexjob_store.finished(ids)))
+        returning *
     ), placed as (
         select failed.*, input.*, coalesce(hold.place, nextval('nexjob_store.ids')) as place, hold.next,
             coalesce(hold.parked, lane is not null and id not in (select unnest(heads))) as parked
