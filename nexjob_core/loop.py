@@ -4,7 +4,6 @@ import logging
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from queue import Empty, SimpleQueue
 
 from nexjob_core.errors import NexJobError
 from nexjob_core.text import one_line
@@ -53,7 +52,9 @@ class Loop:
         self._step = step
         self._finish = finish
         self._trouble = Trouble(what, longest_wait)
-        self._wakings: SimpleQueue[None] = SimpleQueue()  # an Event costs more than a small job does
+        # An Event costs more than a small job does, and SimpleQueue.get can miss a short timeout for good.
+        self._unwoken = threading.Lock()
+        self._unwoken.acquire()
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name=f"nexjob: {what}", daemon=True)
 
@@ -65,8 +66,9 @@ class Loop:
         self._thread.start()
 
     def wake(self) -> None:
-        if self._wakings.empty():
-            self._wakings.put(None)
+        if self._unwoken.locked():
+            with suppress(RuntimeError):  # another thread was quicker
+                self._unwoken.release()
 
     def stop(self) -> None:
         self._stopped.set()
@@ -84,9 +86,7 @@ class Loop:
                 self._stopped.wait(self._trouble.note(error))
                 continue
             self._trouble.clear()
-            if wait > 0 or not self._wakings.empty():
-                with suppress(Empty):
-                    self._wakings.get(timeout=max(wait, 0))
+            self._unwoken.acquire(timeout=max(wait, 0))
         try:
             if self._finish is not None:
                 self._finish()

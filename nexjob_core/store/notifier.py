@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-_GAP = 0.0015  # below the pace of intake, so that each of its commits is announced at once
+_GAP = 0.0015  # short enough that most of intake's commits are announced at once
 _LINGER = 5.0
 
 

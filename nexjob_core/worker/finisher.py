@@ -1,6 +1,7 @@
-"""Writes results: one at once when idle, and all that has gathered meanwhile when busy."""
+"""Writes results: a lone one at once, and in a stream all that has gathered since the last write."""
 
 import logging
+import math
 import time
 from collections import deque
 from collections.abc import Callable
@@ -18,9 +19,8 @@ if TYPE_CHECKING:
 log = logging.getLogger("nexjob")
 
 LARGEST_BATCH = 1000
-LINGER = 0.02
-"""How long after a write the next results may gather, if nothing waits for them."""
 WORTH_A_WRITE = 500
+"""Results linger no longer once there are so many."""
 
 Result = tuple[Run, Move]
 
@@ -31,43 +31,42 @@ class Finisher:
         app: "App",
         write: Callable[[list[Result], list[Move]], list[bool]],
         on_written: Callable[[list[Result]], None],
-        may_linger: Callable[[], bool],
+        linger: Callable[[float], float],
     ) -> None:
-        self._may_linger = may_linger
+        """`linger` says how long results may gather after a write that took so long."""
+        self._linger = linger
         self._app = app
         self._write_moves = write
         self._on_written = on_written
         self._unwritten: deque[Result] = deque()
         self._largest = self._size = LARGEST_BATCH if app.batch_ack else 1
-        self._linger_until = 0.0
-        self._is_lingering = False
+        self._last_wrote = -math.inf
+        self._write_took = 0.0
+        self._is_lingering = self._has_batch = False
         self._maybe_written: set[Run] = set()
         self.loop = Loop("Writing results", self._write)
 
     def submit(self, run: Run, move: Move) -> None:
         self._unwritten.append((run, move))
         if run.job.batch is not None:  # it keeps its slot until it is written
-            self._linger_until = 0.0
+            self._has_batch = True
         elif self._is_lingering and len(self._unwritten) < WORTH_A_WRITE:
             return
         self.loop.wake()
 
     def reconsider(self) -> None:
         """Something may have come to wait for the results."""
-        if self._is_lingering and not self._may_linger():
+        if self._is_lingering and self._time_to_linger() <= 0:
             self.loop.wake()
 
     def _write(self) -> float:
         self._is_lingering = True  # before looking, so that a change meanwhile wakes us
-        left = self._linger_until - time.monotonic()
-        if left > 0 and 0 < len(self._unwritten) < WORTH_A_WRITE and self._may_linger():
+        if self._unwritten and (left := self._time_to_linger()) > 0:
             return left
-        self._is_lingering = False
+        self._is_lingering = self._has_batch = False
         if not self._unwritten:
             return 60
-        if self._app.batch_ack:
-            self._linger_until = time.monotonic() + LINGER
-        results = self._take()
+        results, began = self._take(), time.monotonic()
         moves = [each for run, move in results for each in (move, *run.others)]
         try:
             made = self._write_moves(results, moves)
@@ -77,12 +76,18 @@ class Finisher:
             self._maybe_written.update(run for run, _ in results)
             self._size = max(len(results) // 2, 1)
             raise
-        self._size = self._largest
+        self._size, self._last_wrote = self._largest, time.monotonic()
+        self._write_took = self._last_wrote - began
         if not all(made) or self._maybe_written:
             self._report_refusals(results, made)
         count_results(results, made)
         self._on_written(results)
         return 0
+
+    def _time_to_linger(self) -> float:
+        if self._has_batch or not self._app.batch_ack or len(self._unwritten) >= WORTH_A_WRITE:
+            return 0
+        return self._last_wrote + self._linger(self._write_took) - time.monotonic()
 
     def _take(self) -> list[Result]:
         taken: list[Result] = []

@@ -60,7 +60,7 @@ class Holdings:
         self.coroutines = Coroutines(self._end, event_loop)
         self._processes = Processes()
         self._threads = Threads(self._end, self.coroutines, self._processes)
-        self.finisher = Finisher(app, self._write, self._written, lambda: relay.may_linger)
+        self.finisher = Finisher(app, self._write, self._written, relay.linger)
         self._timing = Loop("Timing jobs", self._time_out)
         self.saving = Loop("Saving progress", self._save_progress)
         self.loops = [self.finisher.loop, self._timing, self.saving]

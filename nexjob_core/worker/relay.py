@@ -10,6 +10,8 @@ from nexjob_core.worker.finisher import Result
 from nexjob_core.worker.lines import Line
 from nexjob_core.worker.run import Run
 
+LINGER = 0.02
+
 
 class Relay:
     """It halves the commits between two jobs of a key. With a slot to spare, no other job is passed over."""
@@ -37,11 +39,14 @@ class Relay:
         self.under_way = threading.Lock()
         """Held while the store may count a job as ours that we do not yet know of."""
 
-    @property
-    def may_linger(self) -> bool:
-        """Whether other jobs fill the slots, or else no job was waiting for the last write."""
-        nothing_waits = self._found_none if self.is_open else not self.keeping
-        return nothing_waits and not self._control.has_gates and self._claimant() is not None
+    def linger(self, write_took: float) -> float:
+        """How long results may gather after a write. No free slot must be waiting for them."""
+        if self._control.has_gates or self._claimant() is None:
+            return 0
+        if self.is_open:
+            return LINGER if self._found_none else 0
+        # What they free may be more urgent than what fills the slots, so they wait only while that pays.
+        return 0 if self.keeping else min(write_took * 5, LINGER)
 
     def offer(self, run: Run, move: Move) -> bool:
         """Says whether the run keeps its slot."""

@@ -32,8 +32,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("nexjob")
 
-_SUCCEEDED = State.SUCCEEDED  # on Python 3.11, looking up a member costs as much as a call
-
 
 class Stop(Enum):
     """Why a handler is told to stop."""
@@ -42,6 +40,10 @@ class Stop(Enum):
     """The worker is shutting down, or has lost the job."""
     TIMEOUT = auto()
     CANCEL = auto()
+
+
+# On Python 3.11, looking up a member costs as much as a call.
+_CANCEL, _SUCCEEDED = Stop.CANCEL, State.SUCCEEDED
 
 
 @dataclass
@@ -192,7 +194,7 @@ class Run(Traced):
         return move
 
     def success(self) -> Move:
-        if self.stop is not None and self.stop is Stop.CANCEL:
+        if self.stop is _CANCEL:
             return self._move(State.CANCELLED)
         self.dependency_failed = False
         move = self._move(_SUCCEEDED)

@@ -1,10 +1,14 @@
 """What happens all the time must not fill the server's log."""
 
+import random
+from functools import partial
+
 import pytest
 
 from nexjob_core.errors import Conflict
-from nexjob_core.store import ABSENT, Grant, Put
-from nexjob_core.testing.store_contract.helpers import APP, NAME, QUEUE, add, job
+from nexjob_core.store import ABSENT, LIVE, Grant, Put
+from nexjob_core.store.postgres.arguments import SMALLEST_PACK
+from nexjob_core.testing.store_contract.helpers import APP, NAME, QUEUE, add, claim, finish, job, together
 
 
 def test_only_a_conflict_that_has_a_write_to_undo_is_logged(own_postgres, connect):
@@ -25,3 +29,18 @@ def test_only_a_conflict_that_has_a_write_to_undo_is_logged(own_postgres, connec
             attempt()
 
     assert "ERROR" in own_postgres.log()
+
+
+def test_finishers_that_share_many_packs_do_not_deadlock(own_postgres, connect):
+    stores, chance = [connect(own_postgres.url) for _ in range(6)], random.Random(0)
+    stores[0].migrate()
+    for _ in range(200):
+        stores[0].enqueue([job(lane=chance.randrange(120)) for _ in range(SMALLEST_PACK)])
+
+    def work(store):
+        while store.tally(APP, LIVE):
+            finish(store, *claim(store, 20))
+
+    together(*(partial(work, store) for store in stores))
+
+    assert "ERROR" not in own_postgres.log()

@@ -50,28 +50,28 @@ def job_columns(jobs: Sequence[NewJob], rides_on: Sequence[int] = ()) -> list[ob
     edges = [(position, parent) for position, job in children for parent in set(job.parents)]
     return [
         as_json([{"line": line, "app": a, "queue": q, "name": n} for line, (a, q, n) in lines.items()]),
-        _literal([line_by_kind[kind] for kind in kinds]) or "{}",
-        _literal(lanes),
+        literal([line_by_kind[kind] for kind in kinds]) or "{}",
+        literal(lanes),
         _array(_TEXTS, [None if binding is None else binding.encode() for binding in bindings]),
-        _literal([job.priority or None for job in jobs]),
-        _literal([job.delay or None for job in jobs]),
-        _literal([job.run_at for job in jobs]),
+        literal([job.priority or None for job in jobs]),
+        literal([job.delay or None for job in jobs]),
+        literal([job.run_at for job in jobs]),
         _array(_TEXTS, [_json(job.tags) if job.tags else None for job in jobs]),
         _array(_TEXTS, [token.scope.encode() if token else None for token in tokens]),
         _array(_BLOBS, [token.digest if token else None for token in tokens]),
         _array(_BLOBS, [job.key for job in jobs]),
         _array(_BLOBS, [job.envelope for job in jobs]),
         _array(_BLOBS, [job.body for job in jobs]),
-        _literal(rides_on),
-        _literal([job.expires_after for job in jobs]),
+        literal(rides_on),
+        literal([job.expires_after for job in jobs]),
         _array(_TEXTS, list(map(_terms, jobs)) if any(t.lifetime for t in tokens if t) else []),
-        _literal([job.locator for job in jobs]),
-        _literal([key_hash(job.key) for job in jobs]),
+        literal([job.locator for job in jobs]),
+        literal([key_hash(job.key) for job in jobs]),
         packable,
-        _literal(linked),
-        _literal(following),
-        _literal([position for position, _ in edges]),
-        _literal([parent for _, parent in edges]),
+        literal(linked),
+        literal(following),
+        literal([position for position, _ in edges]),
+        literal([parent for _, parent in edges]),
     ]
 
 
@@ -96,36 +96,36 @@ def move_columns(moves: Sequence[Move]) -> list[object]:
         for move in moves
     ]
     always: list[object] = [
-        _literal([move.id for move in moves]) or "{}",
-        _literal([move.fence for move in moves]),
-        _literal([move.duration for move in moves]),
+        literal([move.id for move in moves]) or "{}",
+        literal([move.fence for move in moves]),
+        literal([move.duration for move in moves]),
     ]
     if all(plain):
         return always + [None] * 9
     discarding = [move for move in moves if move.keep != everything and move.to != State.ENQUEUED]
     return [
         *always,
-        _literal(plain),
-        _literal([move.to for move in moves]),
-        _literal([move.attempt for move in moves]),
-        _literal([move.delay or None for move in moves]),
+        literal(plain),
+        literal([move.to for move in moves]),
+        literal([move.attempt for move in moves]),
+        literal([move.delay or None for move in moves]),
         _array(_TEXTS, [None if move.report is None else _json(move.report) for move in moves]),
         _array(_BLOBS, [move.progress for move in moves]),
-        _literal([True if move.hold and move.to == State.FAILED else None for move in moves]),
-        _literal([move.id for move in discarding if move.keep == Keep.NO_BODY]),
-        _literal([move.id for move in discarding if move.keep == Keep.NOTHING]),
+        literal([True if move.hold and move.to == State.FAILED else None for move in moves]),
+        literal([move.id for move in discarding if move.keep == Keep.NO_BODY]),
+        literal([move.id for move in discarding if move.keep == Keep.NOTHING]),
     ]
 
 
 def heir_columns(heir: Heir | None, fence: int, lines: Iterable[int]) -> list[object]:
-    return [heir.worker, fence, _literal(list(lines)), as_json(heir.guards)] if heir else [None] * 4
+    return [heir.worker, fence, literal(list(lines)), as_json(heir.guards)] if heir else [None] * 4
 
 
 def progress_columns(progress: Sequence[Progress]) -> list[object]:
     progress = sorted(progress, key=attrgetter("id"))
     return [
-        _literal([each.id for each in progress]),
-        _literal([each.fence for each in progress]),
+        literal([each.id for each in progress]),
+        literal([each.fence for each in progress]),
         _array(_BLOBS, [each.value for each in progress]),
     ]
 
@@ -164,7 +164,7 @@ def _terms(job: NewJob) -> bytes | None:
     return _json({"app": job.app, "digest": job.token.digest, **msgspec.structs.asdict(job.token.lifetime)})
 
 
-def _literal(items: Sequence[float | State | None]) -> str | None:
+def literal(items: Sequence[float | State | None]) -> str | None:
     """For numbers, nulls and plain words, JSON's list is PostgreSQL's array but for its brackets."""
     return None if _all_null(items) else f"{{{_json(items)[1:-1].decode()}}}"
 

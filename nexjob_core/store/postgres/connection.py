@@ -56,8 +56,7 @@ class Connection(psycopg.Connection[Row]):
         """Runs a statement of search.sql."""
         with self.pipeline():  # one transaction, even behind PgBouncer
             self.execute(QUERIES["before_search"])
-            cursor = self.execute(SEARCHES[name], arguments, binary=True)
-        return cursor.fetchall()
+            return self.execute(SEARCHES[name], arguments, binary=True).fetchall()
 
     @cached_property
     def _loader(self) -> abc.Transformer:

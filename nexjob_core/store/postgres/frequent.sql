@@ -31,6 +31,9 @@ left join lateral unnest(claims) with ordinality claim on true
 {moved} from nexjob_store.move({moves}, {new_jobs}, {heir}, %s)
 left join lateral unnest(claims) with ordinality claim on true
 
+-- name: try_to_unpack
+select nexjob_store.try_to_unpack(%s)
+
 -- name: save
 select nexjob_store.save(%s, %s, %s)
 

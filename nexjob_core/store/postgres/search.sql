@@ -102,7 +102,7 @@ select count(*) from {from_inputs}
 {of_state} and {of_page} and {of_time_stored}
 order by id {direction} limit %(limit)s
 
--- name: unfinished
+-- name: live_rows
 select id, line from nexjob_store.live job
 where false = any (%(finished)s::boolean[]) and %(holds_key)s::boolean is not true and line = any ({lines})
 
@@ -117,16 +117,21 @@ with kinds as (
 )
 select {row} from (
     select id as wanted, line as its_line from (
-        ({unfinished} and state = 'processing' and {first_ids})
+        ({live_rows} and state = 'processing' and {first_ids})
         union all
-        ({unfinished} and state <> 'processing' and state <> 'failed' and {first_ids})
+        ({live_rows} and state <> 'processing' and state <> 'failed' and {first_ids})
         union all
         (
-            select id, line from (select *, null as cause from nexjob_store.packed) job
-            where false = any (%(finished)s::boolean[]) and %(holds_key)s::boolean is not true and line = any ({lines})
-                and (%(above)s::bigint is null or block >= nexjob_store.block(%(above)s))
-                and (%(below)s::bigint is null or block <= nexjob_store.block(%(below)s))
-                and {of_state} and {of_page} and {of_time_stored}
+            select id, line from (
+                select block, ids, line from (select *, null as cause from nexjob_store.packed_sets) pack
+                where false = any (%(finished)s::boolean[]) and %(holds_key)s::boolean is not true
+                    and line = any ({lines}) and {of_state}
+                    and (%(above)s::bigint is null or block >= nexjob_store.block(%(above)s))
+                    and (%(below)s::bigint is null or block <= nexjob_store.block(%(below)s))
+                order by block {direction}
+            ) pack
+            cross join lateral nexjob_store.members(ids) job
+            where {of_page} and {of_time_stored}
             order by block {direction}, id {direction} limit %(limit)s
         )
         union all

@@ -20,6 +20,7 @@ from nexjob_core.store.postgres.arguments import (
     heir_columns,
     job_columns,
     line_of,
+    literal,
     move_columns,
     progress_columns,
 )
@@ -58,6 +59,7 @@ from nexjob_core.store.values import (
 )
 
 RACES_TO_LOSE = 20
+TRIES_TO_UNPACK = 500
 
 
 class PostgresStore:
@@ -90,6 +92,7 @@ class PostgresStore:
             ((id,),) = self._rows("enqueue_one", [*bare, self.clock.offset])
             self._admit(jobs)
             return [id]
+        self._unpack([parent for job in jobs for parent in job.parents])
         arguments = [*job_columns(jobs), as_json(puts) if puts else None, self.clock.offset]
         ((reply,),) = self._rows("enqueue", arguments)
         ids = msgspec.json.decode(reply)
@@ -153,6 +156,7 @@ class PostgresStore:
         self._rows("save", progress_columns(progress))
 
     def delete(self, app: str, ids: Sequence[int]) -> int:
+        self._unpack(ids)
         ((deleted, child_apps),) = self._rows("delete", [app, list(ids), self.clock.offset])
         self._cursors.step_back(START)
         self._notify_all(child_apps)
@@ -252,6 +256,8 @@ class PostgresStore:
         if follow_ups := [job for move in moves for job in move.then]:
             name = "move_and_enqueue"
             arguments += job_columns(follow_ups, [move.id for move in moves for _ in move.then])
+        never_claimed = [move.id for move in moves if not move.fence]
+        self._unpack(never_claimed + [parent for job in follow_ups for parent in job.parents])
         rows = call(name, [*arguments, *heir_columns(heir, fence, lines), self.clock.offset])
         refused, first_turn, child_apps, *_ = rows[0]
         if first_turn is not None:
@@ -261,6 +267,12 @@ class PostgresStore:
         refused = set(refused)
         claims = _claims([row[3:-1] for row in rows if row[3] is not None], fence, lines)
         return Relayed([move.id not in refused for move in moves], claims, passed_over=first_turn is not None)
+
+    def _unpack(self, ids: Sequence[int]) -> None:
+        """A write that had to do this itself would take its locks out of order."""
+        tries = (self._rows("try_to_unpack", [literal(ids)])[0][0] for _ in range(TRIES_TO_UNPACK))
+        if ids and not any(tries):
+            raise StoreUnavailable("PostgreSQL is busy: another transaction keeps these jobs locked.")
 
     def _notify_all(self, apps: Sequence[str] | None) -> None:
         for app in apps or ():

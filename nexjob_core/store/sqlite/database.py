@@ -20,6 +20,7 @@ _RETRY = 0.001
 _TURN = 0.1
 _GAP = 0.003
 
+# A checkpoint every 32 MB, not 4, copies the busy pages less often.
 _WRITER_SETTINGS = """
     pragma busy_timeout = 0;
     pragma journal_mode = wal;

@@ -30,14 +30,11 @@ def leave(transaction: Transaction, jobs: Sequence[Leaving]) -> None:
     nexts = {job.lane: job.next for job in jobs if job.lane is not None and not job.parked}
     transaction.vacated_lanes = list(nexts)
     if nexts:
+        linked = {id for id in nexts.values() if id}
+        linked -= {id for (id,) in transaction.rows("not_linked", ids=list(linked))}
         # Where a chain has ended or is broken, the index has the lane's next job.
-        broken = transaction.rows("not_linked", ids=[id for id in nexts.values() if id])
-        unknown = {None, *(id for (id,) in broken)}
-        transaction.change(
-            "unpark",
-            ids=[id for id in nexts.values() if id not in unknown],
-            lanes=[lane for lane, id in nexts.items() if id in unknown],
-        )
+        by_index = [lane for lane, id in nexts.items() if id not in linked]
+        transaction.change("unpark", ids=list(linked), lanes=by_index)
 
 
 def parked_on_joining(transaction: Transaction, lanes: Sequence[int | None]) -> list[bool]:

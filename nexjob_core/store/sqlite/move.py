@@ -45,7 +45,7 @@ def _send_back(transaction: Transaction, made: Made) -> None:
 def _finish(transaction: Transaction, made: Made) -> None:
     alike = defaultdict(list)
     for move, _ in made:
-        alike[move.to, move.attempt, move.report and cause_of(move)].append(move.id)
+        alike[move.to, move.attempt, cause_of(move)].append(move.id)
     for (state, attempt, cause), ids in alike.items():
         transaction.change("insert_history", ids=ids, state=state, attempt=attempt, cause=cause)
     ties.untie(transaction, {job.id: move.to for move, job in made if job.tied})

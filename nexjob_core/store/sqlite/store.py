@@ -88,7 +88,8 @@ class SqliteStore:
         limit: int,
         guards: Mapping[str, int] | None = None,
     ) -> list[Claim]:
-        if not self._expects_jobs:  # a look that finds nothing must not take the write lock
+        expects_jobs, self._expects_jobs = self._expects_jobs, False
+        if not expects_jobs:  # a look that finds nothing must not take the write lock
             with self._database.read() as transaction:
                 records.check(transaction, guards or {})
                 if limit <= 0 or not claim.any_claimable(transaction, app, grants):

@@ -1,5 +1,5 @@
 -- Every write is one call of one function, so a client that freezes is almost never holding a lock.
--- Locks are taken in one order: records, jobs, lanes, tokens, edges, successors, counters; and sorted within each.
+-- Locks are taken in one order: records, jobs, lanes, tokens, edges, packs, counters; and sorted within each.
 -- The rare race that this leaves raises serialization_failure or a deadlock, and the call is made again.
 
 create or replace function nexjob_store.now(skew double precision) returns timestamptz

@@ -69,6 +69,17 @@ begin
     from pack, nexjob_store.inputs_of(ids);
 end $$;
 
+-- A transaction of its own, for a caller whose next would otherwise lock packs before lanes. The jobs may be being
+-- finished at this moment, so it gives way, and says so, rather than wait for a deadlock to be found.
+create or replace function nexjob_store.try_to_unpack(job_ids bigint[]) returns boolean language plpgsql as $$
+begin
+    set local lock_timeout = '20ms';
+    perform nexjob_store.unpack(job_ids);
+    return true;
+exception when lock_not_available then
+    return false;
+end $$;
+
 -- Claims the jobs of the cuts, whose packs the caller has locked. With runs, those that wait stay behind their heads.
 create or replace function nexjob_store.hold(
     cuts nexjob_store.cut[], has_runs boolean, claimer text, new_fence bigint, now timestamptz

@@ -34,6 +34,13 @@ begin
     return heads;
 end $$;
 
+-- For the `next` jobs of those that have left out of turn. Unpacking them would lock packs before lanes.
+create or replace function nexjob_store.make_leads(ids bigint[]) returns void language plpgsql as $$
+begin
+    update nexjob_store.inputs set lead = id
+    where id = any (array(select id from unnest(ids) id, nexjob_store.waiting_pack(id)));
+end $$;
+
 -- The leads past a place that still wait in packs, in order. It is inlined where it is used.
 create or replace function nexjob_store.packed_leads(of_lane bigint, after bigint, before bigint)
 returns table (id bigint) language sql stable as $$
@@ -43,7 +50,7 @@ returns table (id bigint) language sql stable as $$
 $$;
 
 -- The place of the job behind one that has no `next`. It is a row or a lead, because a job that leaves from behind
--- the head unpacks its own `next`. It is inlined where it is used.
+-- the head makes a lead of its own `next`. It is inlined where it is used.
 create or replace function nexjob_store.successor(of_lane bigint, after bigint) returns table (place bigint)
 language sql stable as $$
     select coalesce(

@@ -24,6 +24,7 @@ begin
             (line = any (heir.lines) and not exists (select from nexjob_store.stale_guards(heir.guards))) is true
                 as is_heirs
         from nexjob_store.packs where block = due.block and waiting && nexts
+        order by turn  -- the index's order changes with each update, so two finishers would deadlock
         for update
     ) pack on true;
     if to_hold is not null then
@@ -113,6 +114,7 @@ create or replace function nexjob_store.pass_on(
 declare
     now timestamptz;
     step record;
+    empty nexjob_store.spot[];
 begin
     while vacant is not null loop
         now := nexjob_store.now(skew);  -- only now, or a job that has just been stored would not be due yet
@@ -137,7 +139,8 @@ begin
 
         -- These lanes' next jobs have left before their turn, or have been changed meanwhile.
         vacant := array(select (lane, place, null)::nexjob_store.spot from unnest(step.vacant));
-        perform nexjob_store.lock_lanes(array(select lane from unnest(vacant)));
-        vacant := nexjob_store.close_if_empty(vacant);
+        select * into vacant, empty from nexjob_store.look_behind(vacant);
+        perform nexjob_store.lock_lanes(array(select lane from unnest(empty)));
+        vacant := vacant || nexjob_store.close_if_empty(empty);
     end loop;
 end $$;

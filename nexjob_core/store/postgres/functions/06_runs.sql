@@ -64,38 +64,42 @@ create or replace function nexjob_store.run_behind(head nexjob_store.live, most 
 returns tid[] language plpgsql as $$
 declare
     run tid[];
-    nexts bigint[];
-    horizon bigint;
     missing bigint[];
     their_packs tid[];
     reach integer := 1;
 begin
     loop
-        select array_agg(ctid) filter (where unbroken),
-            array(select unnest(array_agg(next) || head.next) except select unnest(array_agg(id))),
-            case when count(*) = most or not bool_and(unbroken) then max(place) else nexjob_store.end_of_ids() end
-        into run, nexts, horizon
+        -- One statement, or a job that is unpacked in between would be found in neither place.
+        select seen.tids, packed.ids, packed.tids into run, missing, their_packs
         from (
-            select *, bool_and(fits) over (order by place) as unbroken
+            select array_agg(ctid) filter (where unbroken) as tids,
+                array(select unnest(array_agg(next) || head.next) except select unnest(array_agg(id))) as nexts,
+                case when count(*) = most or not bool_and(unbroken) then max(place) else nexjob_store.end_of_ids() end
+                    as horizon
             from (
-                select ctid, id, next, place,
-                    line = head.line and state = 'waiting' and run_at <= now and awaits is null as fits
-                from nexjob_store.live where parked and lane = head.lane and place > head.place
-                order by place limit most
+                select *, bool_and(fits) over (order by place) as unbroken
+                from (
+                    select ctid, id, next, place,
+                        line = head.line and state = 'waiting' and run_at <= now and awaits is null as fits
+                    from nexjob_store.live where parked and lane = head.lane and place > head.place
+                    order by place limit most
+                ) behind
             ) behind
-        ) behind;
+        ) seen
         -- Jobs that belong among these may still be in packs. It is not known how many each will bring.
-        select array_agg(id), array_agg(tid) into missing, their_packs
-        from (
-            select id, tid
+        cross join lateral (
+            select array_agg(id) as ids, array_agg(tid) as tids
             from (
-                select unnest(nexts) as id
-                union all
-                (select id from nexjob_store.packed_leads(head.lane, head.place, horizon) limit reach)
-            ) wanted, nexjob_store.waiting_pack(id)
-            where id < horizon
-            order by id limit reach
-        ) job;
+                select id, tid
+                from (
+                    select unnest(nexts) as id
+                    union all
+                    (select id from nexjob_store.packed_leads(head.lane, head.place, horizon) limit reach)
+                ) wanted, nexjob_store.waiting_pack(id)
+                where id < horizon
+                order by id limit reach
+            ) job
+        ) packed;
         exit when missing is null;
         if not nexjob_store.try_to_lock_packs(their_packs) then
             return null;

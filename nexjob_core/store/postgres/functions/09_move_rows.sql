@@ -141,7 +141,7 @@ begin
     end if;
     perform nexjob_store.expect(located, more.count);
     if more.loose is not null then
-        perform nexjob_store.unpack(more.loose);
+        perform nexjob_store.make_leads(array(select id from unnest(more.loose) id where not more.ids @> id));
         -- A head's `next` may have left with it.
         more.vacant := nullif(array(
             select (lane, place, case when not more.ids @> next then next end)::nexjob_store.spot

@@ -53,8 +53,13 @@ begin
     end if;
     if empty is not null or follow_ups.line is not null or done.tied_ids is not null then
         if follow_ups.parent is not null then
-            perform nexjob_store.lock_jobs(follow_ups.parent);  -- jobs before lanes
+            perform nexjob_store.lock_jobs(follow_ups.parent);
         end if;
+        -- Jobs before lanes, as for those parents.
+        perform from unnest(vacant) spot
+        cross join lateral (
+            select from nexjob_store.live where parked and lane = spot.lane and place = spot.next for update
+        ) successor;
         -- One pass for both kinds of lane, or two finishers whose follow-ups cross would deadlock.
         opened := nexjob_store.lock_lanes(array(select lane from unnest(empty)) || follow_ups.lane);
         if done.tied_ids is not null then

@@ -32,7 +32,7 @@ begin
     select array_agg((lane, place, null)::nexjob_store.spot) filter (where not parked), array_agg(next)
     into vacant, nexts
     from gone where lane is not null;
-    perform nexjob_store.unpack(nexts);
+    perform nexjob_store.make_leads(nexts);
     perform nexjob_store.lock_lanes(array(select lane from unnest(vacant)));
     perform nexjob_store.pass_on(nexjob_store.close_if_empty(vacant), null, false, skew);
 end $$;

@@ -5,7 +5,8 @@ declare
     name text;
 begin
     foreach name in array '{
-        put, enqueue, claim, ready, holders, held, move, save, promote, revive, release, delete, purge, tidy
+        put, enqueue, claim, ready, holders, held, move, save, promote, revive, release, delete, purge, tidy,
+        try_to_unpack
     }'::text[] loop
         execute format($alter$
             alter function nexjob_store.%I

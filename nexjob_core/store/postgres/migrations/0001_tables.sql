@@ -31,7 +31,7 @@ create table nexjob_store.lines (
 );
 create index lines_by_app on nexjob_store.lines (app);
 
--- Written once, so that a body is never copied as its job changes state.
+-- Apart from a job's state, so that a body is not copied as that changes.
 -- Jobs that are packed together form a chain in each lane, in which each names the `next`. If the first has to wait,
 -- its `lead` repeats its id: a look-up by `id` itself could be planned as a scan of the primary key.
 -- `terms` are those of a token that has a lifetime: its app, digest, states and seconds.
@@ -251,19 +251,19 @@ create table nexjob_store.minutes (
     primary key (line, start, state, fingerprint, shard)
 ) with (fillfactor = 80);
 
+create view nexjob_store.packed_sets as
+select block, waiting as ids, line, binding, 'waiting'::nexjob_store.state as state, priority, 0 as attempt,
+    0::bigint as fence, null as worker, run_at, null::timestamptz as started_at
+from nexjob_store.packs
+union all
+select block, ready, line, binding, 'enqueued', priority, 0, 0, null, run_at, null from nexjob_store.packs
+union all
+select block, ids, line, binding, 'processing', priority, 1, fence, worker, run_at, started_at
+from nexjob_store.held_packs;
+
 create view nexjob_store.packed as
 select block, id, line, binding, state, priority, attempt, fence, worker, run_at, started_at
-from (
-    select block, waiting as ids, line, binding, 'waiting'::nexjob_store.state as state, priority, 0 as attempt,
-        0::bigint as fence, null as worker, run_at, null::timestamptz as started_at
-    from nexjob_store.packs
-    union all
-    select block, ready, line, binding, 'enqueued', priority, 0, 0, null, run_at, null from nexjob_store.packs
-    union all
-    select block, ids, line, binding, 'processing', priority, 1, fence, worker, run_at, started_at
-    from nexjob_store.held_packs
-) pack
-cross join lateral nexjob_store.members(ids);
+from nexjob_store.packed_sets cross join lateral nexjob_store.members(ids);
 
 -- A row for each unfinished job. To find one quickly, name its block as well as its id.
 create view nexjob_store.unfinished as
