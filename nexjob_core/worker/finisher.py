@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 log = logging.getLogger("nexjob")
 
 LARGEST_BATCH = 1000
-WORTH_A_WRITE = 500
-"""Results linger no longer once there are so many."""
+WORTH_A_WRITE = 300
+"""Results linger no longer once there are so many. More would keep too many keys from their next jobs."""
 
 Result = tuple[Run, Move]
 

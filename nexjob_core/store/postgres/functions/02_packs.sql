@@ -40,9 +40,12 @@ begin
     select array_agg(nexjob_store.block(id)), range_agg(nexjob_store.just(id)) into blocks, wanted
     from unnest(job_ids) id where id < nexjob_store.end_of_ids();
 
-    if exists (select from nexjob_store.packs where block = any (blocks) and (waiting + ready) && wanted) then
+    if exists (
+        select from nexjob_store.packs where block = any (blocks) and (waiting && wanted or ready && wanted)
+    ) then
         with pack as (
-            delete from nexjob_store.packs where block = any (blocks) and (waiting + ready) && wanted returning *
+            delete from nexjob_store.packs where block = any (blocks) and (waiting && wanted or ready && wanted)
+            returning *
         )
         insert into nexjob_store.live (
             id, line, place, turn, fence, run_at, state, priority, attempt, parked, lane, next, binding
@@ -89,14 +92,15 @@ begin
     with cut as materialized (
         select cut.*, pack.* from unnest(cuts) cut
         cross join lateral (
-            select block, line, run_at, priority, has_lanes, binding, (waiting + ready) <@ ids as is_whole,
+            select block, line, run_at, priority, has_lanes, binding, waiting <@ ids and ready <@ ids as is_whole,
                 case when has_runs then waiting * ids end as behind
             from nexjob_store.packs where ctid = tid limit 1
         ) pack
     ), emptied as (
         delete from nexjob_store.packs where ctid = any (array(select tid from cut where is_whole))
     ), lessened as (
-        update nexjob_store.packs set waiting = waiting - ids, ready = ready - ids
+        update nexjob_store.packs
+        set waiting = case when waiting && ids then waiting - ids else waiting end, ready = ready - ids
         from cut where ctid = tid and not is_whole
     ), held as (
         insert into nexjob_store.held_packs

@@ -59,7 +59,7 @@ language plpgsql as $$
 begin
     return array(
         select (
-            tid, range_agg(ready) filter (where id = lower(ready)) * multirange(int8range(null, max(id) + 1))
+            tid, (array_agg(ready) filter (where id = lower(ready)))[1] * multirange(int8range(null, max(id) + 1))
         )::nexjob_store.cut
         from unnest(shares) g
         cross join lateral (
