@@ -27,10 +27,14 @@ class Notifier:
                 threading.Thread(target=self._run, name="nexjob-notify", daemon=True).start()
 
     def _run(self) -> None:
+        overtaken = 0
         while apps := self._take():
             with suppress(Exception):  # a hint may be lost; the next real call reports the trouble
                 self._send(apps)
             time.sleep(_GAP)
+            overtaken = overtaken + 1 if self._apps else 0
+            if overtaken > 3:  # a flood of direct enqueues, which the sending would slow
+                time.sleep(_GAP * 3)
 
     def _take(self) -> list[str]:
         with self._changed:

@@ -6,7 +6,22 @@ from collections.abc import Iterable, Mapping, Sequence
 from msgspec import Struct
 
 from nexjob_core.errors import Conflict
-from nexjob_core.store.values import ABSENT, FINAL, Duplicate, Keep, Move, NewJob, Purged, Put, State, Token
+from nexjob_core.store.values import (
+    ABSENT,
+    FINAL,
+    LIVE,
+    Duplicate,
+    Keep,
+    Move,
+    NewJob,
+    Purged,
+    Put,
+    State,
+    Token,
+)
+
+# Looking these up for each job would cost more than the rules do.
+_SCHEDULED, _WAITING, _ENQUEUED, _PROCESSING = (state.value for state in LIVE)
 
 # Joining
 
@@ -51,8 +66,8 @@ def chains(lanes: Sequence[int | None], ids: Sequence[int]) -> tuple[list[int | 
 
 def unclaimed_state(waits: bool, run_at: float, now: float) -> str:
     if waits:
-        return State.WAITING.value
-    return State.SCHEDULED.value if run_at > now else State.ENQUEUED.value
+        return _WAITING
+    return _SCHEDULED if run_at > now else _ENQUEUED
 
 
 def awaited(job: NewJob, outcomes: Mapping[int, str | None]) -> list[int]:
@@ -101,7 +116,7 @@ class LiveJob(Struct, gc=False):
 
     @property
     def waited(self) -> float:
-        if self.state != State.PROCESSING or self.started_at is None:
+        if self.state != _PROCESSING or self.started_at is None:
             return 0.0
         return max(0.0, self.started_at - self.run_at)
 
