@@ -123,15 +123,16 @@ select {row} from (
         union all
         (
             select id, line from (
-                select block, ids, line from (select *, null as cause from nexjob_store.packed_sets) pack
+                select block, ids, line
+                from (select *, null as cause, run_at as created_at from nexjob_store.packed_sets) pack
                 where false = any (%(finished)s::boolean[]) and %(holds_key)s::boolean is not true
-                    and line = any ({lines}) and {of_state}
+                    and line = any ({lines}) and {of_state} and {of_time}
                     and (%(above)s::bigint is null or block >= nexjob_store.block(%(above)s))
                     and (%(below)s::bigint is null or block <= nexjob_store.block(%(below)s))
                 order by block {direction}
             ) pack
             cross join lateral nexjob_store.members(ids) job
-            where {of_page} and {of_time_stored}
+            where {of_page}
             order by block {direction}, id {direction} limit %(limit)s
         )
         union all
@@ -142,6 +143,7 @@ select {row} from (
                     and (%(above)s::bigint is null or id > %(above)s)
                     and (%(below)s::bigint is null or id <= nexjob_store.block_end(%(below)s))
                 order by id {direction}
+                limit %(limit)s + nexjob_store.block_end(0) + 1  -- or it is planned as if all were wanted
             ) job
             cross join lateral (
                 select id as each from generate_series(job.id - earlier, job.id) id where {of_page}
