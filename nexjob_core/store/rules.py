@@ -6,22 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from msgspec import Struct
 
 from nexjob_core.errors import Conflict
-from nexjob_core.store.values import (
-    ABSENT,
-    FINAL,
-    LIVE,
-    Duplicate,
-    Keep,
-    Move,
-    NewJob,
-    Purged,
-    Put,
-    State,
-    Token,
-)
+from nexjob_core.store.values import ABSENT, FINAL, Duplicate, Keep, Move, NewJob, Purged, Put, State, Token
 
 # Looking these up for each job would cost more than the rules do.
-_SCHEDULED, _WAITING, _ENQUEUED, _PROCESSING = (state.value for state in LIVE)
+_SCHEDULED, _WAITING = State.SCHEDULED.value, State.WAITING.value
+_ENQUEUED, _PROCESSING = State.ENQUEUED.value, State.PROCESSING.value
 
 # Joining
 

@@ -30,8 +30,6 @@ def heads_in_turn(grants: Sequence[Grant], limit: int, claimable: Claimable) -> 
     for grant in grants:
         most = min(grant.limit, limit)
         queues[grant.queue] += [Head(*row, grant) for row in claimable(grant, most)] if most > 0 else []
-    if len(queues) == 1:
-        return sorted(*queues.values())[: max(0, limit)]
     turns = zip_longest(*map(sorted, queues.values()))
     return list(islice(filter(None, chain.from_iterable(turns)), max(0, limit)))
 

@@ -270,9 +270,14 @@ class PostgresStore:
 
     def _unpack(self, ids: Sequence[int]) -> None:
         """A write that had to do this itself would take its locks out of order."""
-        tries = (self._rows("try_to_unpack", [literal(ids)])[0][0] for _ in range(TRIES_TO_UNPACK))
-        if ids and not any(tries):
-            raise StoreUnavailable("PostgreSQL is busy: another transaction keeps these jobs locked.")
+        if not ids:
+            return
+        wanted = literal(ids)
+        for _ in range(TRIES_TO_UNPACK):
+            ((is_done,),) = self._rows("try_to_unpack", [wanted])
+            if is_done:
+                return
+        raise StoreUnavailable("PostgreSQL is busy: another transaction keeps these jobs locked.")
 
     def _notify_all(self, apps: Sequence[str] | None) -> None:
         for app in apps or ():
