@@ -3,12 +3,12 @@
 Each is a function from a `PageRequest` to a response, listed here by its path under the app's URL.
 """
 
-from nexjob_core.dashboard.pages import audit, fleet, job, jobs, overview
+from nexjob_core.dashboard.pages import audit, fleet, job, jobs, overview, stuck
 
 PAGES = {
     "": overview.overview,
-    "failures": overview.failures,
-    "blocked": overview.blocked,
+    "failures": stuck.failures,
+    "blocked": stuck.blocked,
     "jobs": jobs.listing,
     "jobs/{id}": job.show,
     "jobs/{id}/body": job.body,
