@@ -3,7 +3,7 @@
 Each is a function from a `PageRequest` to a response, listed here by its path under the app's URL.
 """
 
-from nexjob_core.dashboard.pages import audit, fleet, job, jobs, overview, stuck
+from nexjob_core.dashboard.pages import audit, controls, fleet, job, jobs, overview, stuck
 
 PAGES = {
     "": overview.overview,
@@ -23,7 +23,7 @@ PAGES = {
 }
 ACTIONS = {
     "jobs/{verb}": jobs.act,
-    "queues/{verb}": fleet.steer_queue,
-    "bindings/{verb}": fleet.steer_binding,
-    "schedules/{verb}": fleet.steer_schedule,
+    "queues/{verb}": controls.steer_queue,
+    "bindings/{verb}": controls.steer_binding,
+    "schedules/{verb}": controls.steer_schedule,
 }
