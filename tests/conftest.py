@@ -12,6 +12,7 @@ pytest_plugins = [
     "tests.engine.stepping",
     "tests.servers.postgres",
     "tests.servers.pgbouncer",
+    "tests.servers.mysql",
     "tests.servers.redis",
     "tests.servers.mongodb",
     "tests.servers.kafka",
