@@ -1,9 +1,11 @@
 """Refuses a name that neither the app's code nor its store knows, since that is a slip of the finger."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 
 from nexjob_core.errors import ConfigError
+from nexjob_core.fleet.presence import Census
 from nexjob_core.fleet.processes import live_processes
 from nexjob_core.fleet.shared import (
     BINDINGS,
@@ -11,10 +13,12 @@ from nexjob_core.fleet.shared import (
     CIRCUITS,
     JOBS,
     PAUSED_QUEUES,
+    ROSTER,
     SCHEDULE_SETTINGS,
+    THROTTLE_SETTINGS,
     WIRINGS,
 )
-from nexjob_core.fleet.values import BindingSettings, ScheduleSettings
+from nexjob_core.fleet.values import BindingSettings, Kind, ScheduleSettings
 from nexjob_core.policies.breaker import Breaker
 from nexjob_core.store import FINAL, LIVE, Store
 from nexjob_core.support import validation
@@ -34,6 +38,17 @@ class Declared:
     bindings: Mapping[str, BindingSettings] = field(default_factory=dict)
     schedules: Mapping[str, ScheduleSettings] = field(default_factory=dict)
     breakers: Mapping[str, Breaker] = field(default_factory=dict)
+    throttles: Collection[str] = ()
+
+    def names(self, kind: Kind) -> Collection[str]:
+        return {
+            Kind.JOB: self.jobs,
+            Kind.QUEUE: self.queues,
+            Kind.BINDING: self.bindings,
+            Kind.SCHEDULE: self.schedules,
+            Kind.THROTTLE: self.throttles,
+            Kind.BREAKER: self.breakers,
+        }[kind]
 
 
 @dataclass(frozen=True)
@@ -58,6 +73,31 @@ class Names:
     def schedule(self, name: str) -> ScheduleSettings:
         known = SCHEDULE_SETTINGS.values(self.store, self.app) | dict(self.declared.schedules)
         return known[self._known("schedule", name, iter([known]))]
+
+    def of(self, kind: Kind, name: str) -> str:
+        """Its stored name."""
+        store, app = self.store, self.app
+        if kind in (Kind.QUEUE, Kind.BREAKER):
+            name = validation.queue_name(app, validation.label(name, "A queue's name"))
+        listed = [roster.get(kind, {}) for roster in ROSTER.values(store, app).values()]
+        stored: dict[Kind, Iterable[Collection[str]]] = {
+            Kind.JOB: self._jobs(),
+            Kind.QUEUE: self._queues(),
+            Kind.BINDING: self.bindings(),
+            Kind.SCHEDULE: [SCHEDULE_SETTINGS.read(store, app)],
+            Kind.THROTTLE: [THROTTLE_SETTINGS.read(store, app)],
+            Kind.BREAKER: [BREAKER_SETTINGS.read(store, app), CIRCUITS.read(store, app)],
+        }
+        return self._known(kind, name, chain([self.declared.names(kind), *listed], stored[kind]))
+
+    def in_use(self, kind: Kind, name: str) -> str:
+        """Refuses what has been removed from the code, since an action on it would only mislead."""
+        if Census(self.store, self.app).is_removed(kind, name):
+            raise ConfigError(
+                f"The {kind} {name} has been removed: the live processes of {self.app} no longer declare it. "
+                "Deploy it again, or take it off the lists with: nexjob forget"
+            )
+        return name
 
     def bindings(self) -> Iterator[Collection[str]]:
         yield self.declared.bindings

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 
 from msgspec import Struct
 
+from nexjob_core.fleet.presence import Census
 from nexjob_core.fleet.shared import (
     BINDINGS,
     CIRCUITS,
@@ -14,7 +15,7 @@ from nexjob_core.fleet.shared import (
     PROCESSES,
     THROTTLES,
 )
-from nexjob_core.fleet.values import BindingSettings, BindingState, Phase, Process
+from nexjob_core.fleet.values import BindingSettings, BindingState, Kind, Phase, Process
 from nexjob_core.jobs.context import Notes
 from nexjob_core.policies.breaker import Stage
 from nexjob_core.store import LIVE, JobCount, State, Store, Where
@@ -26,7 +27,8 @@ class QueueOverview(Struct):
     jobs: dict[State, int]
     paused: bool
     breaker: Stage | None
-    """None until the queue's breaker has had a failure to count."""
+    """None until the queue's breaker has had a failure to count, and once the breaker has been removed."""
+    removed: bool = False
 
 
 class BindingOverview(Struct):
@@ -34,7 +36,7 @@ class BindingOverview(Struct):
     sources: tuple[str, ...]
     jobs: tuple[str, ...]
     state: str
-    """A phase, or "stopped" if no live process runs it."""
+    """A phase. If no live process runs it, "removed" or "stopped"."""
     reason: str | None
     lag: int | None
     triggers: int
@@ -66,6 +68,14 @@ class Unserved(Struct):
     count: int
 
 
+class Removed(Struct):
+    """Something that the app's processes no longer declare."""
+
+    kind: Kind
+    name: str
+    since: float | None
+
+
 class Overview(Struct):
     app: str
     jobs: dict[State, int]
@@ -74,8 +84,9 @@ class Overview(Struct):
     workers: list[WorkerOverview]
     unserved: list[Unserved]
     throttles: dict[str, int]
-    """How many permits of each are in use."""
+    """How many permits of each are in use. Removed ones are left out."""
     held_keys: int
+    removed: list[Removed] = []
 
 
 def overview(
@@ -91,15 +102,26 @@ def overview(
     queues = {validation.queue_name(app, None), *(job.value.queue for job in JOBS.read(store, app).values())}
     pause = PAUSED_QUEUES.get(store, app, "")
     paused, now = pause.value.queues if pause else frozenset(), store.info().now
-    stages = {queue: entry.value.at(now).stage for queue, entry in CIRCUITS.read(store, app).items()}
+    census = Census(store, app, live)
+    stages = {
+        queue: circuit.at(now).stage
+        for queue, circuit in CIRCUITS.values(store, app).items()
+        if not census.is_removed(Kind.BREAKER, queue)
+    }
     return Overview(
         app=app,
         jobs=_by_state(job_counts),
         queues=[
-            QueueOverview(queue, _by_state(of_queue[queue]), queue in paused, stages.get(queue))
+            QueueOverview(
+                queue,
+                _by_state(of_queue[queue]),
+                queue in paused,
+                stages.get(queue),
+                census.is_removed(Kind.QUEUE, queue),
+            )
             for queue in sorted(queues | paused | stages.keys() | of_queue.keys())
         ],
-        bindings=_bindings(store, app, declared, live),
+        bindings=_bindings(store, app, declared, live, census),
         workers=[
             WorkerOverview(
                 id,
@@ -118,8 +140,10 @@ def overview(
         throttles={
             name: sum(entry.value.permits.among(beats).in_use.values())
             for name, entry in THROTTLES.read(store, app).items()
+            if not census.is_removed(Kind.THROTTLE, name)
         },
         held_keys=store.count(Where(app=app, states=(State.FAILED,), holds_key=True)),
+        removed=[Removed(*each) for each in census.removed()],
     )
 
 
@@ -137,7 +161,7 @@ def _by_state(job_counts: list[JobCount]) -> dict[State, int]:
 
 
 def _bindings(
-    store: Store, app: str, declared: dict[str, BindingSettings], live: list[Process]
+    store: Store, app: str, declared: dict[str, BindingSettings], live: list[Process], census: Census
 ) -> list[BindingOverview]:
     known = declared | {name: entry.value for name, entry in BINDINGS.read(store, app).items()}
     gaps, paused = GAPS.read(store, app), PAUSED_BINDINGS.read(store, app)
@@ -155,7 +179,7 @@ def _bindings(
                 name,
                 settings.sources,
                 settings.jobs,
-                state=worst.phase if worst else "stopped",
+                state=worst.phase if worst else census.of(Kind.BINDING, name),
                 reason=worst.reason if worst else None,
                 lag=sum(lags) if lags else None,
                 triggers=len(states[name]),

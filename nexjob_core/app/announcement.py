@@ -1,16 +1,33 @@
 """Describes an app's declarations as shared values, for the processes that have none of its code."""
 
+import sys
 from collections.abc import Mapping
+from hashlib import blake2b
+from pathlib import PurePath
 
 from nexjob_core.fleet.heartbeat import Announcement
 from nexjob_core.fleet.shared import APPS, BREAKER_SETTINGS, SCHEDULE_SETTINGS, THROTTLE_SETTINGS, WIRINGS
-from nexjob_core.fleet.values import BreakerSettings, Flag, ThrottleSettings, Wiring
+from nexjob_core.fleet.values import BreakerSettings, Flag, Kind, Role, ThrottleSettings, Wiring
 from nexjob_core.intake.binding import Binding
 from nexjob_core.jobs.declarations import Declarations
 from nexjob_core.support.durations import seconds
 
 
-def announcement(app: str, declared: Declarations, bindings: Mapping[str, Binding]) -> Announcement:
+def role_of(
+    program: tuple[str, ...], *, triggers: bool, workers: bool, queues: tuple[str, ...] | None
+) -> Role:
+    """With no `program`, the process's command line stands for it.
+
+    Folders are left out, since each release may have its own. It is hashed, since it may hold a secret.
+    """
+    words = [PurePath(word).name for word in program or sys.orig_argv[1:]]
+    digest = blake2b(ascii(words).encode(), digest_size=6).hexdigest()
+    return Role(digest, triggers, workers, None if queues is None else frozenset(queues))
+
+
+def announcement(
+    app: str, declared: Declarations, bindings: Mapping[str, Binding], role: Role | None = None
+) -> Announcement:
     puts = [APPS.put("", app, Flag())]
     puts += [WIRINGS.put(app, name, _wiring(binding)) for name, binding in bindings.items()]
     puts += [SCHEDULE_SETTINGS.put(app, name, each.settings) for name, each in declared.schedules.items()]
@@ -18,7 +35,11 @@ def announcement(app: str, declared: Declarations, bindings: Mapping[str, Bindin
     for queue, breaker in declared.breakers.items():
         puts.append(BREAKER_SETTINGS.put(app, queue, BreakerSettings(breaker.failures, breaker.per_tenant)))
     jobs = {name: job.settings for name, job in declared.jobs.items()}
-    return Announcement(puts, jobs, tuple(declared.schedules))
+    declares = {Kind.QUEUE: tuple(declared_queues(declared, bindings))}
+    if role is None or not role.runs_jobs:
+        return Announcement(puts, jobs, (), role, declares)
+    declares |= {Kind.THROTTLE: tuple(declared.throttles), Kind.BREAKER: tuple(declared.breakers)}
+    return Announcement(puts, jobs, tuple(declared.schedules), role, declares)
 
 
 def _wiring(binding: Binding) -> Wiring:

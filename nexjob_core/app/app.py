@@ -106,6 +106,8 @@ class App:
         self.middlewares: list[Callable[[JobContext], Iterator[None]]] = []
         self.modules: dict[str, None] = {}
         """The modules that have declared something, in order. A job's child process imports them all."""
+        self.program: tuple[str, ...] = ()
+        """The target that a command loaded it from, and the only bindings that it was told to run."""
         self.runtimes: set[Runtime] = set()
         self.opener = StoreOpener(store, migrate=migrate, password=store_password, heartbeat_timeout=timeout)
         self.lazy_store = lazy_store(lambda: self.opener.ready())
@@ -146,6 +148,7 @@ class App:
             bindings={name: binding.settings for name, binding in self.bindings.items()},
             schedules={name: schedule.settings for name, schedule in self.schedules.items()},
             breakers=self.breakers,
+            throttles=self.throttles,
         )
 
     def close(self) -> None:
@@ -372,6 +375,7 @@ class App:
             workers=workers,
             queues=queues,
             concurrency=concurrency,
+            program=self.program,
         )
 
     def _add(self, job: Job[..., Any]) -> None:

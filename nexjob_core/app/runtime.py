@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Self
 
-from nexjob_core.app.announcement import announcement, declared_queues
+from nexjob_core.app.announcement import announcement, declared_queues, role_of
 from nexjob_core.app.django_connections import watch_django
 from nexjob_core.app.django_sessions import close_idle_sessions
 from nexjob_core.errors import ConfigError, StoreUnavailable
@@ -56,6 +56,7 @@ class Runtime:
         workers: bool,
         queues: Sequence[str] | None,
         concurrency: int,
+        program: tuple[str, ...],
     ) -> None:
         """It is in the set `started` from `start` until `stop`.
 
@@ -73,7 +74,8 @@ class Runtime:
         )
         self._concurrency = validation.whole(concurrency, "concurrency", 1, 100_000)
         self._wants_worker = workers
-        announce = partial(announcement, settings.app, declared, bindings)
+        role = role_of(program, triggers=triggers, workers=workers, queues=self.queues)
+        announce = partial(announcement, settings.app, declared, bindings, role)
         self._heartbeat = Heartbeat(store, settings, announce, self.describe, self._joined)
         self._rescuing = Loop("Rescuing", self._rescue)
         self._worker: Worker | None = None

@@ -41,6 +41,8 @@ def load_apps(
             raise ConfigError(f"There is no binding {name!r}. {did_you_mean(name, known)}")
         for app in apps:
             app.bindings = {name: binding for name, binding in app.bindings.items() if name in only}
+    for app in apps:
+        app.program = (target.removesuffix(":app"), *sorted(only))
     return apps
 
 

@@ -8,16 +8,17 @@ import socket
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
 from nexjob_core.errors import Conflict, OutdatedSchema, SchemaError, StoreLost
+from nexjob_core.fleet.presence import Census
 from nexjob_core.fleet.processes import serving_since, settings_to_store
-from nexjob_core.fleet.shared import PROCESSES
-from nexjob_core.fleet.values import BindingState, JobSettings, Process, WorkerState
+from nexjob_core.fleet.shared import ANNOUNCED, PROCESSES
+from nexjob_core.fleet.values import BindingState, JobSettings, Kind, Process, Role, WorkerState
 from nexjob_core.policies.settings import AppSettings
 from nexjob_core.store import ABSENT, Put, Store
 from nexjob_core.store.reserve import on_reserved_connection
@@ -36,7 +37,9 @@ class Announcement(NamedTuple):
 
     puts: Sequence[Put]
     jobs: Mapping[str, JobSettings]
-    schedules: tuple[str, ...]
+    schedules: tuple[str, ...] = ()
+    role: Role | None = None
+    declares: Mapping[Kind, tuple[str, ...]] = {}
 
 
 class Membership(Protocol):
@@ -62,7 +65,7 @@ class Heartbeat:
         self._app = settings.app
         self._timeout = settings.heartbeat_timeout
         self._announce = announce
-        self._announced = Announcement((), {}, ())
+        self._announced = Announcement((), {})
         self._describe = describe
         self._on_joined = on_joined
         # At least three beats in a timeout, so that one lost beat costs nothing.
@@ -72,6 +75,7 @@ class Heartbeat:
         self.fatal: SchemaError | None = None
         """Why this process cannot go on, if its store is gone or has been upgraded beyond it."""
         self._beats = count(1)
+        self._owes_census = False
         self._server_started: float | None = None
         self._version = ABSENT
         self._last_beat = -math.inf
@@ -112,7 +116,9 @@ class Heartbeat:
             self._timeout,
             worker,
             self._with_rates(bindings),
-            self._announced.schedules if worker else (),
+            self._announced.schedules,
+            self._announced.role,
+            dict(self._announced.declares),
         )
         puts = [PROCESSES.put(app, self.id, process, expected=self._version)]
         if is_joining:
@@ -126,7 +132,31 @@ class Heartbeat:
         self._version = puts[0].version
         if next(self._beats) % BEATS_BETWEEN_SCHEMA_CHECKS == 0:
             self._check_schema()
+            self._restore_settings()
+            self._owes_census = True
+        if is_joining or self._owes_census:
+            self._take_census()
         return self.interval
+
+    def _take_census(self) -> None:
+        self._owes_census = True
+        with suppress(Conflict):  # the next beat tries again
+            Census(self._store, self._app).record(self._store.info().now)
+            self._owes_census = False
+
+    def _restore_settings(self) -> None:
+        """Stores our settings again where another version's have replaced them, as a canary's may have."""
+        ours = {put.key: put.value for put in self._announced.puts}
+        puts = [
+            Put(stored.key, ours[stored.key], stored.version)
+            for prefix in (kind.key(self._app, "") for kind in ANNOUNCED)
+            if any(key.startswith(prefix) for key in ours)
+            for stored in self._store.shared_values(prefix)
+            if ours.get(stored.key, stored.value) != stored.value
+        ]
+        if puts:
+            with suppress(Conflict):
+                self._store.put(puts)
 
     def _check_schema(self) -> None:
         try:
@@ -173,6 +203,7 @@ class Heartbeat:
         if self._version != ABSENT:
             with self._calling_store():
                 self._store.put([PROCESSES.put(self._app, self.id, None), *self._job_settings()])
+                self._take_census()
 
     def _job_settings(self) -> list[Put]:
         is_worker = self._describe()[0] is not None

@@ -19,6 +19,7 @@ from nexjob_core.fleet.values import (
     LeaseOwner,
     PausedQueues,
     Process,
+    Roster,
     ScheduleSettings,
     Server,
     ThrottleSettings,
@@ -100,6 +101,8 @@ SCHEDULE_SETTINGS = SharedMap("schedule-settings", ScheduleSettings)
 THROTTLE_SETTINGS = SharedMap("throttle-settings", ThrottleSettings)
 BREAKER_SETTINGS = SharedMap("breaker-settings", BreakerSettings)
 PROCESSES = SharedMap("process", Process)
+ANNOUNCED = WIRINGS, SCHEDULE_SETTINGS, THROTTLE_SETTINGS, BREAKER_SETTINGS
+ROSTER = SharedMap("roster", Roster)
 GAPS = SharedMap("gap", Gap)
 PAUSED_BINDINGS = SharedMap("paused-binding", Flag)
 PAUSED_SCHEDULES = SharedMap("paused-schedule", Flag)

@@ -140,6 +140,48 @@ class WorkerState(Struct, frozen=True):
         )
 
 
+class Kind(StrEnum):
+    """What an app declares. A breaker goes by the name of its queue."""
+
+    JOB = "job"
+    QUEUE = "queue"
+    BINDING = "binding"
+    SCHEDULE = "schedule"
+    THROTTLE = "throttle"
+    BREAKER = "breaker"
+
+
+class Role(Struct, frozen=True):
+    """The part that a process plays in its app. A deploy changes its code, and leaves this the same."""
+
+    program: str
+    """A hash of what it was started with, since processes that load other modules declare other things."""
+    runs_triggers: bool
+    runs_jobs: bool
+    queues: frozenset[str] | None = None
+
+    def stands_in_for(self, other: "Role", kind: Kind) -> bool:
+        if self.program != other.program:
+            return False
+        if kind is Kind.BINDING or not other.runs_jobs:
+            return self.runs_triggers
+        serves_its_queues = self.queues is None or (other.queues is not None and self.queues >= other.queues)
+        return self.runs_jobs and serves_its_queues
+
+
+class Listing(Struct, frozen=True, omit_defaults=True):
+    """What the roster remembers of one declared thing."""
+
+    roles: frozenset[Role] = frozenset()
+    """Of the processes that last declared it. It is empty if their successors could not be recognised."""
+    disputed_at: float | None = None
+    """Since when a process in one of those roles has run beside them without it."""
+    removed_at: float | None = None
+
+
+Roster = dict[Kind, dict[str, Listing]]
+
+
 class Process(Struct, frozen=True):
     """A process's heartbeat. The process is silent once this is older than its own `timeout`."""
 
@@ -151,6 +193,10 @@ class Process(Struct, frozen=True):
     worker: WorkerState | None
     bindings: tuple[BindingState, ...]
     schedules: tuple[str, ...] = ()
+    role: Role | None = None
+    """None if it runs release 0.1.0."""
+    declares: dict[Kind, tuple[str, ...]] = {}
+    """Its queues, throttles and breakers."""
 
 
 class Gap(Struct, frozen=True):

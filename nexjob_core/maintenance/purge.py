@@ -8,6 +8,7 @@ from nexjob_core.fleet.audit import prune_records
 from nexjob_core.fleet.processes import job_settings, live_processes
 from nexjob_core.fleet.shared import LAST_PASSES
 from nexjob_core.fleet.values import Fired
+from nexjob_core.maintenance.forget import forget_long_removed
 from nexjob_core.policies.retention import Retention
 from nexjob_core.store import ABSENT, FINAL, Store
 
@@ -81,5 +82,6 @@ def purge_pass(store: Store, app: str, retention: Retention) -> Iterator[None]:
     }
     while all(kept) and prune_records(store, app, now - max(kept), batch) >= batch:
         yield
+    forget_long_removed(store, app, now)
     if purged:
         log.info("Purged %d finished jobs.", purged)
