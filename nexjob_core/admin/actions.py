@@ -1,6 +1,6 @@
 """What an operator does to a selection of jobs: retry, replay, cancel and delete."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
 from operator import add
@@ -14,6 +14,7 @@ from nexjob_core.admin.selection import Selection
 from nexjob_core.fleet.shared import CANCELS
 from nexjob_core.fleet.values import Flag
 from nexjob_core.store import FINAL, LIVE, JobDetails, JobRow, NewJob, State, Store, Transition, Where
+from nexjob_core.support.text import counted
 from nexjob_core.telemetry.counts import count_enqueued
 
 COPY_TAG = "replay-of:"
@@ -31,9 +32,7 @@ class Agreed(NamedTuple):
     jobs: int | None = None
 
     def covers(self, where: Where, job: JobRow) -> bool:
-        """False for an old job that matches the selection only since it was counted, as by failing."""
-        if where.ids is not None:
-            return True
+        """False for an old job that has finished since it was counted, or has come to match by running."""
         by_outcome = where.states is not None or where.cause is not None
         return (job.finished_at or (by_outcome and job.started_at) or 0) <= self.at
 
@@ -46,6 +45,12 @@ class Done(NamedTuple):
     spared: int = 0
     unblocked: int = 0
     """Those of the taken jobs that stay failed, and have only let their keys go on."""
+    stopping: int = 0
+    """Running jobs that were asked to stop. They are not among the taken, since each may yet finish."""
+
+    @property
+    def refused(self) -> int:
+        return self.tried - self.taken - self.stopping
 
     def plus(self, other: "Done") -> "Done":
         return Done(*map(add, self, other))
@@ -60,33 +65,58 @@ class Action:
     applies_to: str
     parts: tuple[dict[str, object], ...]
     """The jobs that it applies to, as sets of fields for a Where."""
-    act: Callable[[Store, str, list[JobRow]], int]
+    act: Callable[[Store, str, list[JobRow]], Done]
     newest_first: bool = False
     spares: Callable[[Store, Selection], Spare] | None = None
     """Picks out the jobs that it would be a mistake to take."""
     why_spared: str = ""
+    foresee: Callable[[State, int], Done] = lambda state, jobs: Done(jobs, jobs)
+    """What it would do to so many jobs in that state."""
+
+    def sentence(self, taken: int, unblocked: int = 0, stopping: int = 0, *, would: bool = False) -> str:
+        """What it did, or would do, with no full stop."""
+        verb, free, ask = (self.verb, "free", "ask") if would else (self.done.lower(), "freed", "asked")
+        parts = [
+            (taken - unblocked, f"{verb} {counted(taken - unblocked, 'job')}"),
+            (unblocked, f"{free} {counted(unblocked, 'key')}"),
+            (stopping, f"{ask} {counted(stopping, 'running job')} to stop"),
+        ]
+        *first, last = [text for count, text in parts if count] or [parts[0][1]]
+        return ("would " * would + (f"{', '.join(first)} and {last}" if first else last)).capitalize()
 
     def preview(self, store: Store, selection: Selection, limit: int | None = None) -> Done:
         """What `apply` would do."""
         if self.spares is not None:
-            return replace(self, act=lambda store, app, jobs: len(jobs)).apply(store, selection, limit=limit)
-        count = sum(part.count(store, limit) for part in self.narrowed(selection))
-        count = count if limit is None else min(count, limit)
-        return Done(count, count)
+            return replace(self, act=lambda store, app, jobs: Done(len(jobs), len(jobs))).apply(
+                store, selection, limit=limit
+            )
+        total = Done()
+        for part in self.narrowed(selection):
+            # Running jobs are counted apart. That is quick, since there are few.
+            states, left = part.where.states or (), None if limit is None else limit - total.tried
+            count = part.count(store, left)
+            running = (
+                part.narrowed(states=(State.PROCESSING,)).count(store, count)
+                if State.PROCESSING in states
+                else 0
+            )
+            total = total.plus(self.foresee(State.PROCESSING, running))
+            total = total.plus(self.foresee(states[0], count - running))
+        return total
 
     def apply(
         self, store: Store, selection: Selection, agreed: Agreed | None = None, limit: int | None = None
     ) -> Done:
         """Jobs that are stored while it runs are left alone."""
         total = Done()
-        for step in self.steps(store, selection, agreed, limit):
+        for step, _ in self.steps(store, selection, agreed, limit):
             total = total.plus(step)
         return total
 
     def steps(
         self, store: Store, selection: Selection, agreed: Agreed | None = None, limit: int | None = None
-    ) -> Iterator[Done]:
-        """As `apply`, a page at a time."""
+    ) -> Iterator[tuple[Done, list[JobRow]]]:
+        """As `apply`, a page at a time, each with the jobs that it tried."""
         left = min((most for most in (limit, agreed and agreed.jobs) if most is not None), default=None)
         selection = (selection.as_of(agreed.at) if agreed else selection).so_far(store)
         spare = self.spares(store, selection) if self.spares else lambda jobs: set[int]()
@@ -100,8 +130,9 @@ class Action:
                 while True:
                     some, page = page[:left], page[left or len(page) :]
                     spared = spare(some)
-                    done = self._take(store, selection.app, [job for job in some if job.id not in spared])
-                    yield done._replace(spared=len(spared))
+                    some = [job for job in some if job.id not in spared]
+                    done = self._take(store, selection.app, some)
+                    yield done._replace(spared=len(spared)), some
                     if left is not None and not (left := left - done.tried):
                         return
                     if not page:
@@ -110,10 +141,9 @@ class Action:
     def _take(self, store: Store, app: str, jobs: list[JobRow]) -> Done:
         if not jobs:
             return Done()
-        taken = self.act(store, app, jobs)
+        done = self.act(store, app, jobs)
         store.notify(app)
-        is_unblocking = self.verb == "cancel" and jobs[0].state is State.FAILED
-        return Done(len(jobs), taken, unblocked=taken if is_unblocking else 0)
+        return done
 
     def narrowed(self, selection: Selection) -> Iterator[Selection]:
         for fields in self.parts:
@@ -128,23 +158,24 @@ class Action:
                 yield part.narrowed(states=states)
 
 
-def _retry(store: Store, app: str, jobs: list[JobRow]) -> int:
+def _retry(store: Store, app: str, jobs: list[JobRow]) -> Done:
     if jobs[0].state is State.FAILED:
-        return len(store.retry(app, [job.id for job in jobs]))
-    return sum(store.transition([Transition(job.id, job.claim_token, State.ENQUEUED, 0) for job in jobs]))
+        return Done(len(jobs), len(store.retry(app, [job.id for job in jobs])))
+    made = store.transition([Transition(job.id, job.claim_token, State.ENQUEUED, 0) for job in jobs])
+    return Done(len(jobs), sum(made))
 
 
 def _overtaken(store: Store, selection: Selection) -> Spare:
     return Overtaken(store, selection).among
 
 
-def _replay(store: Store, app: str, jobs: list[JobRow]) -> int:
+def _replay(store: Store, app: str, jobs: list[JobRow]) -> Done:
     made = 0
     for originals in _replayable(store, app, jobs):
         if copies := [_copy(app, details) for details in originals]:
             count_enqueued(copies, store.enqueue(copies))
             made += len(copies)
-    return made
+    return Done(len(jobs), made)
 
 
 def _replayable(store: Store, app: str, jobs: list[JobRow]) -> Iterator[list[JobDetails]]:
@@ -177,16 +208,32 @@ def _repeats(store: Store, selection: Selection) -> Spare:
     return (lambda jobs: set()) if selection.by_id else spare
 
 
-def _cancel(store: Store, app: str, jobs: list[JobRow]) -> int:
+def _cancel(store: Store, app: str, jobs: list[JobRow]) -> Done:
     if jobs[0].state is State.FAILED:
-        return store.unblock(app, [job.id for job in jobs])
+        freed = store.unblock(app, [job.id for job in jobs])
+        return Done(len(jobs), freed, unblocked=freed)
     resting = [job for job in jobs if job.state is not State.PROCESSING]
     made = store.transition(
         [Transition(job.id, job.claim_token, State.CANCELLED, job.attempt) for job in resting]
     )
     cancelled = {job.id for job, was_made in zip(resting, made, strict=True) if was_made}
-    store.put([CANCELS.put(app, str(job.id), Flag()) for job in jobs if job.id not in cancelled])
-    return len(jobs)
+    # The rest were running, or have been claimed since they were read. Some will have finished by now.
+    rest = tuple(job.id for job in jobs if job.id not in cancelled)
+    running = store.find(Where(app=app, ids=rest, states=LIVE), limit=len(rest)) if rest else []
+    store.put([CANCELS.put(app, str(job.id), Flag()) for job in running])
+    return Done(len(jobs), len(cancelled), stopping=len(running))
+
+
+def _foresee_cancel(state: State, jobs: int) -> Done:
+    if state is State.PROCESSING:
+        return Done(jobs, stopping=jobs)
+    return Done(jobs, jobs, unblocked=jobs if state is State.FAILED else 0)
+
+
+def asked_to_stop(store: Store, app: str, jobs: Iterable[JobRow]) -> set[int]:
+    """The ids of those that an operator has cancelled while they ran, and that have yet to stop."""
+    live = {job.id for job in jobs if job.state in LIVE}
+    return live.intersection(map(int, CANCELS.read(store, app))) if live else live
 
 
 # Jobs in back-off come first. Otherwise a retried job that failed again meanwhile would be taken twice.
@@ -219,12 +266,13 @@ CANCEL = Action(
     ({"states": LIVE}, {"states": (State.FAILED,), "holds_key": True}),
     _cancel,
     newest_first=True,
+    foresee=_foresee_cancel,
 )
 DELETE = Action(
     "delete",
     "Deleted",
     "jobs that are not running",
     ({"states": tuple(state for state in State if state is not State.PROCESSING)},),
-    lambda store, app, jobs: store.delete(app, [job.id for job in jobs]),
+    lambda store, app, jobs: Done(len(jobs), store.delete(app, [job.id for job in jobs])),
     newest_first=True,
 )

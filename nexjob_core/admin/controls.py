@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Container
 
 from nexjob_core.admin.tenants import tenant_label
-from nexjob_core.errors import ConfigError
+from nexjob_core.errors import ConfigError, Conflict
 from nexjob_core.fleet.processes import live_processes
 from nexjob_core.fleet.shared import (
     BINDINGS,
@@ -22,24 +22,44 @@ from nexjob_core.fleet.shared import (
 from nexjob_core.fleet.values import Fired, Flag, Identity, PausedQueues, ScheduleSettings
 from nexjob_core.maintenance.canaries import recall_canaries
 from nexjob_core.policies.breaker import Circuit, Stage
-from nexjob_core.store import Duplicate, Store
+from nexjob_core.store import ABSENT, Duplicate, Put, Store
+from nexjob_core.support.text import counted
 from nexjob_core.telemetry.counts import count_enqueued
 
 CIRCUITS_AT_ONCE = 200
+_OPENED_AGAIN = "The breaker of {} has opened again since you looked, so it was not reset."
 
 
-def set_paused(store: Store, app: str, queue: str, paused: bool) -> None:
-    """From the moment that this returns, no worker claims from a paused queue."""
+def set_paused(store: Store, app: str, queue: str, paused: bool) -> bool:
+    """From the moment that this returns, no worker claims from a paused queue.
+
+    As for a binding or a schedule, it returns False if there was nothing to change.
+    """
+    was_paused = paused
 
     def change(now: PausedQueues) -> PausedQueues:
+        nonlocal was_paused
+        was_paused = queue in now.queues
         return PausedQueues(now.queues | {queue} if paused else now.queues - {queue})
 
     PAUSED_QUEUES.update(store, app, "", PausedQueues(), change)
     store.notify(app)
+    return was_paused != paused
 
 
-def set_binding_paused(store: Store, app: str, binding: str, paused: bool) -> None:
-    store.put([PAUSED_BINDINGS.put(app, binding, Flag() if paused else None)])
+def set_binding_paused(store: Store, app: str, binding: str, paused: bool) -> bool:
+    return _set_flag(store, app, PAUSED_BINDINGS, binding, paused)
+
+
+def _set_flag(store: Store, app: str, flags: SharedMap[Flag], name: str, to: bool, *also: Put) -> bool:
+    entry = flags.get(store, app, name)
+    if (entry is not None) == to:
+        return False
+    try:
+        store.put([flags.put(app, name, Flag() if to else None, entry.version if entry else ABSENT), *also])
+    except Conflict:  # someone else has just done the same
+        return False
+    return True
 
 
 def renew_id(store: Store, app: str) -> str:
@@ -57,13 +77,10 @@ def forget_binding(store: Store, app: str, binding: str, declared: Container[str
     store.put([register.put(app, binding, None) for register in (BINDINGS, WIRINGS, GAPS)])
 
 
-def set_schedule_paused(store: Store, app: str, name: str, schedule: ScheduleSettings, paused: bool) -> None:
+def set_schedule_paused(store: Store, app: str, name: str, schedule: ScheduleSettings, paused: bool) -> bool:
     """Occurrences that fall in a pause are not made up for."""
-    if paused:
-        store.put([PAUSED_SCHEDULES.put(app, name, Flag())])
-    elif PAUSED_SCHEDULES.get(store, app, name):
-        skip = SCHEDULES.put(app, schedule.key, Fired(store.info().now))
-        store.put([PAUSED_SCHEDULES.put(app, name, None), skip])
+    skip = [] if paused else [SCHEDULES.put(app, schedule.key, Fired(store.info().now))]
+    return _set_flag(store, app, PAUSED_SCHEDULES, name, paused, *skip)
 
 
 def run_schedule(store: Store, name: str, schedule: ScheduleSettings) -> int:
@@ -76,23 +93,49 @@ def run_schedule(store: Store, name: str, schedule: ScheduleSettings) -> int:
     return stored
 
 
-def reset_breaker(store: Store, app: str, queue: str) -> str:
-    """Closes the queue's breaker and those of all its tenants, and returns a sentence that says so."""
-    own, of_tenants = CIRCUITS.get(store, app, queue), tenant_circuits(queue)
-    _close(store, app, CIRCUITS, {queue: own.value} if own else {})
-    _close(store, app, of_tenants, circuits := of_tenants.values(store, app))
+def reset_breaker(store: Store, app: str, queue: str, saw_at: float | None = None) -> str:
+    """Closes the queue's breaker and those of all its tenants, and returns a sentence that says so.
+
+    One that has opened since the operator looked, at `saw_at`, stays open.
+    """
+    entry, of_tenants = CIRCUITS.get(store, app, queue), tenant_circuits(queue)
+    own, circuits = {queue: entry.value} if entry else {}, of_tenants.values(store, app)
+    if entry and _has_opened_since(entry.value, saw_at):
+        raise ConfigError(_OPENED_AGAIN.format(queue))
+    seen = {tenant: each for tenant, each in circuits.items() if not _has_opened_since(each, saw_at)}
+    _close(store, app, CIRCUITS, own)
+    _close(store, app, of_tenants, seen)
     store.notify(app)
-    return f"The breaker of {queue} is closed{' for every tenant' if circuits else ''}."
+    if left := len(circuits) - len(seen):
+        return (
+            f"The breaker of {queue} is closed, except for {counted(left, 'tenant')} "
+            "for which it has opened since you looked."
+        )
+    outcome = _outcome(store, [*own.values(), *circuits.values()])
+    return f"The breaker of {queue} {outcome}{' for every tenant' if circuits else ''}."
 
 
-def reset_tenants_breaker(store: Store, app: str, queue: str, tenant: str) -> str:
+def reset_tenants_breaker(
+    store: Store, app: str, queue: str, tenant: str, saw_at: float | None = None
+) -> str:
     """Returns a sentence that says whether it was closed already, which gives away a misspelt tenant."""
-    entry = tenant_circuits(queue).get(store, app, tenant)
+    entry, whose = tenant_circuits(queue).get(store, app, tenant), f"for the tenant {tenant_label(tenant)}"
+    if entry and _has_opened_since(entry.value, saw_at):
+        raise ConfigError(_OPENED_AGAIN.format(f"{queue} {whose}"))
     _close(store, app, tenant_circuits(queue), {tenant: entry.value} if entry else {})
     store.notify(app)
-    was_closed = entry is None or entry.value.at(store.info().now).stage is Stage.CLOSED
-    outcome = "was already closed" if was_closed else "is closed"
-    return f"The breaker of {queue} {outcome} for the tenant {tenant_label(tenant)}."
+    return f"The breaker of {queue} {_outcome(store, [entry.value] if entry else [])} {whose}."
+
+
+def _has_opened_since(circuit: Circuit, moment: float | None) -> bool:
+    return moment is not None and circuit.wait > 0 and circuit.until - circuit.wait > moment
+
+
+def _outcome(store: Store, circuits: list[Circuit]) -> str:
+    now = store.info().now
+    return (
+        "was already closed" if all(each.at(now).stage is Stage.CLOSED for each in circuits) else "is closed"
+    )
 
 
 def _close(store: Store, app: str, kind: SharedMap[Circuit], circuits: dict[str, Circuit]) -> None:

@@ -10,6 +10,7 @@ from typing import Self
 
 from nexjob_core.admin import actions
 from nexjob_core.admin.actions import Action, Agreed, Done
+from nexjob_core.admin.filters import MOST_DESCRIBED
 from nexjob_core.admin.found_job import DetailsReader, FoundJob
 from nexjob_core.admin.recording import Actor, recorded
 from nexjob_core.admin.selection import Selection
@@ -25,6 +26,10 @@ class Outcome:
     taken: int
     refused: int = 0
     skipped: int = 0
+    stopping: int = 0
+    """Running jobs that `cancel` asked to stop. They are not among the taken, since each may yet finish."""
+    unblocked: int = 0
+    """Those of the taken jobs that stay failed, since `cancel` only freed their keys."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,7 +96,7 @@ class FoundJobs:
         """What to ask the operator. The time is fixed, so that no job that is stored meanwhile is taken."""
         now = self._store.info().now
         counted = replace(self, selection=self.selection.as_of(now)).perform(action, dry_run=True)
-        return Agreed(now, counted.taken)
+        return Agreed(now, counted.taken + counted.stopping)
 
     def left_in_back_off(self) -> int:
         """How many jobs in back-off would match, if it were not for the filters that ask how a job ended."""
@@ -123,14 +128,16 @@ class FoundJobs:
             target["out_of_order"] = "True"
         done = Done()
         with recorded(store, selection.app, actor, f"jobs {action.verb}", target, takes_jobs=True) as record:
-            for step in action.steps(store, selection, agreed, self._limit):
+            for step, jobs in action.steps(store, selection, agreed, self._limit):
                 done = done.plus(step)
                 counts = {
-                    "refused": done.tried - done.taken,
+                    "refused": done.refused,
                     "skipped": done.spared,
                     "unblocked": done.unblocked,
+                    "asked to stop": done.stopping,
                 }
                 record.note = ", ".join(f"{name} {count:,}" for name, count in counts.items() if count)
+                record.jobs = [*record.jobs, *(job.id for job in jobs)][:MOST_DESCRIBED]
                 record.took(step.taken)
                 on_progress(done)
         return self._outcome(done)
@@ -150,4 +157,5 @@ class FoundJobs:
         """A job that was named by its id counts as refused even if the action never met it."""
         is_named = self.selection.by_id and self._limit is None
         asked = len(self.selection.where.ids or ()) - done.spared if is_named else done.tried
-        return Outcome(done.taken, max(asked, done.tried) - done.taken, done.spared)
+        refused = done.refused + max(asked - done.tried, 0)
+        return Outcome(done.taken, refused, done.spared, done.stopping, done.unblocked)

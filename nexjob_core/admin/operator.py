@@ -30,27 +30,27 @@ class Operator:
         return FoundJobs(described(values), selection_of(values, self.names), self._store, self._actor)
 
     def set_queue_paused(self, name: str, paused: bool) -> str:
-        """Returns the queue's stored name."""
+        """Returns a sentence that says what it did, as do the other pauses."""
         queue = self.names.queue(name)
-        with self.recorded(f"queues {_verb(paused)}", {"queue": queue}):
-            controls.set_paused(self._store, self._app, queue, paused)
-        return queue
+        with self.recorded(f"queues {_verb(paused)}", {"queue": queue}) as record:
+            return _paused(record, queue, paused, controls.set_paused(self._store, self._app, queue, paused))
 
     def reset_breaker(self, name: str, tenant: str | None = None) -> str:
         """Returns a sentence that says what it did."""
         store, app, queue = self._store, self._app, self.names.queue(name)
         if tenant is None:
             with self.recorded("queues reset", {"queue": queue}):
-                return controls.reset_breaker(store, app, queue)
+                return controls.reset_breaker(store, app, queue, self._actor.saw_at)
         breakers = BREAKER_SETTINGS.values(store, app).get(queue), self._declared.breakers.get(queue)
         if not any(breaker and breaker.per_tenant for breaker in breakers):
             raise ConfigError(f"{queue} has no breaker with per_tenant=True. Leave out the tenant.")
         with self.recorded("queues reset", {"queue": queue, "tenant": tenant_label(tenant)}):
-            return controls.reset_tenants_breaker(store, app, queue, tenant)
+            return controls.reset_tenants_breaker(store, app, queue, tenant, self._actor.saw_at)
 
-    def set_binding_paused(self, name: str, paused: bool) -> None:
-        with self.recorded(f"bindings {_verb(paused)}", {"binding": self.names.binding(name)}):
-            controls.set_binding_paused(self._store, self._app, name, paused)
+    def set_binding_paused(self, name: str, paused: bool) -> str:
+        with self.recorded(f"bindings {_verb(paused)}", {"binding": self.names.binding(name)}) as record:
+            changed = controls.set_binding_paused(self._store, self._app, name, paused)
+            return _paused(record, name, paused, changed, " Its triggers follow within a few seconds.")
 
     def forget_binding(self, name: str) -> None:
         with self.recorded("bindings forget", {"binding": self.names.binding(name)}):
@@ -60,10 +60,11 @@ class Operator:
         with self.recorded("bindings renew-id", {}):
             return controls.renew_id(self._store, self._app)
 
-    def set_schedule_paused(self, name: str, paused: bool) -> None:
+    def set_schedule_paused(self, name: str, paused: bool) -> str:
         schedule = self.names.schedule(name)
-        with self.recorded(f"schedules {_verb(paused)}", {"schedule": name}):
-            controls.set_schedule_paused(self._store, self._app, name, schedule, paused)
+        with self.recorded(f"schedules {_verb(paused)}", {"schedule": name}) as record:
+            changed = controls.set_schedule_paused(self._store, self._app, name, schedule, paused)
+            return _paused(record, name, paused, changed)
 
     def run_schedule(self, name: str) -> tuple[int, str]:
         """Returns the id and the name of the job."""
@@ -79,6 +80,13 @@ class Operator:
     ) -> AbstractContextManager[Recording]:
         """Also for the commands whose actions need a binding's code, such as `seek` and `send`."""
         return recorded(self._store, self._app, self._actor, action, target, takes_jobs=takes_jobs)
+
+
+def _paused(record: Recording, name: str, paused: bool, changed: bool, then: str = "") -> str:
+    if changed:
+        return f"{_verb(paused).capitalize()}d {name}.{then}"
+    record.note = "no change"
+    return f"{name} was {'already' if paused else 'not'} paused, so nothing has changed."
 
 
 def _verb(paused: bool) -> str:

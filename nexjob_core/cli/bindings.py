@@ -34,14 +34,13 @@ TargetAndBinding = Annotated[
 @commands.command()
 def pause(arguments: TargetAndBinding) -> None:
     """Stop taking messages. The broker keeps them, and jobs that are already stored go on."""
-    name = _set_pause(arguments, "pause", True)
-    print(f"Paused {name}. Its triggers store what they hold, and stop within a few seconds.")
+    _set_pause(arguments, "pause", True)
 
 
 @commands.command()
 def resume(arguments: TargetAndBinding) -> None:
     """Take messages again."""
-    print(f"Resumed {_set_pause(arguments, 'resume', False)}.")
+    _set_pause(arguments, "resume", False)
 
 
 @commands.command()
@@ -89,11 +88,9 @@ def renew_id(target: Target = None) -> None:
         print(f"The default group of {app.name} is now {app.name}.{id}. Restart its triggers.")
 
 
-def _set_pause(arguments: list[str], verb: str, paused: bool) -> str:
+def _set_pause(arguments: list[str], verb: str, paused: bool) -> None:
     name, operators = _named(arguments, verb)
-    for operator in operators:
-        operator.set_binding_paused(name, paused)
-    return name
+    print(*dict.fromkeys(operator.set_binding_paused(name, paused) for operator in operators), sep="\n")
 
 
 def _named(arguments: list[str], verb: str) -> tuple[str, list[Operator]]:

@@ -116,7 +116,7 @@ def replay(jobs: FoundJobs, dry_run: DryRun = False, limit: Limit = None, json: 
 def cancel(jobs: FoundJobs, dry_run: DryRun = False, limit: Limit = None, json: Json = False) -> None:
     """Cancel unfinished jobs, interrupting those that run, and free the keys that failed ones hold."""
     done = _limited(jobs, limit).cancel(dry_run=dry_run)
-    _report(actions.CANCEL, done, dry_run, json)
+    _report(actions.CANCEL, done, dry_run, json, stopping=done.stopping, unblocked=done.unblocked)
     _complain(actions.CANCEL, done, dry_run)
 
 
@@ -143,11 +143,11 @@ def _limited(jobs: FoundJobs, limit: int | None) -> FoundJobs:
     return jobs if limit is None else jobs.limit(limit)
 
 
-def _report(action: Action, done: Outcome, dry_run: bool, json: bool, **left_out: int) -> None:
+def _report(action: Action, done: Outcome, dry_run: bool, json: bool, **more: int) -> None:
     if json:
-        print_json({"taken": done.taken, "refused": done.refused, **left_out, "dry_run": dry_run})
+        print_json({"taken": done.taken, "refused": done.refused, **more, "dry_run": dry_run})
     else:
-        print(f"{f'Would {action.verb}' if dry_run else action.done} {counted(done.taken, 'job')}.")
+        print(f"{action.sentence(done.taken, done.unblocked, done.stopping, would=dry_run)}.")
 
 
 def _complain(action: Action, done: Outcome, dry_run: bool) -> None:

@@ -19,14 +19,14 @@ TargetAndQueue = Annotated[
 def pause(arguments: TargetAndQueue) -> None:
     """Start no more of a queue's jobs. Those that are running finish."""
     operator, name = _queue(arguments, "pause")
-    print(f"Paused {operator.set_queue_paused(name, True)}.")
+    print(operator.set_queue_paused(name, True))
 
 
 @commands.command()
 def resume(arguments: TargetAndQueue) -> None:
     """Start a paused queue's jobs again."""
     operator, name = _queue(arguments, "resume")
-    print(f"Resumed {operator.set_queue_paused(name, False)}.")
+    print(operator.set_queue_paused(name, False))
 
 
 @commands.command()

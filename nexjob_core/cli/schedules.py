@@ -29,16 +29,14 @@ def run(arguments: TargetAndSchedule) -> None:
 def pause(arguments: TargetAndSchedule) -> None:
     """Skip a schedule's occurrences."""
     operator, name = _schedule(arguments, "pause")
-    operator.set_schedule_paused(name, True)
-    print(f"Paused {name}.")
+    print(operator.set_schedule_paused(name, True))
 
 
 @commands.command()
 def resume(arguments: TargetAndSchedule) -> None:
     """Go on from a paused schedule's next occurrence."""
     operator, name = _schedule(arguments, "resume")
-    operator.set_schedule_paused(name, False)
-    print(f"Resumed {name}.")
+    print(operator.set_schedule_paused(name, False))
 
 
 def _schedule(arguments: list[str], verb: str) -> tuple[Operator, str]:

@@ -1,6 +1,7 @@
 """The ASGI app."""
 
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
@@ -10,6 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from nexjob_core.app import App
 from nexjob_core.dashboard.access import SAFETY_HEADERS, Access, Authorize, User
+from nexjob_core.dashboard.once import once
 from nexjob_core.dashboard.pages import ACTIONS, PAGES
 from nexjob_core.dashboard.readings import Stores
 from nexjob_core.dashboard.rendering import STATIC, problem
@@ -47,7 +49,8 @@ class Dashboard:
             Route("/", self._guarded(self._home)),
             Route("/static/{file}", self._guarded(_static)),
         ]
-        for method, pages in (("GET", PAGES), ("POST", ACTIONS)):
+        actions = {path: partial(once, act) for path, act in ACTIONS.items()}
+        for method, pages in (("GET", PAGES), ("POST", actions)):
             routes += [
                 Route(f"/apps/{{app}}/{path}", self._of_app(page), methods=[method])
                 for path, page in pages.items()

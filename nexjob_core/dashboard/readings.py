@@ -41,7 +41,7 @@ class Readings:
         self.declared = declared
         """What is in the app's code, if the dashboard has it."""
         self._shared: dict[Hashable, _Shared] = {}
-        self.notices = Notices()
+        self.notices = Notices(store, name)
         self.legs: list[Any] = []
         """The ways that outbound messages have been seen to go."""
 

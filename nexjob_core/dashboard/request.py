@@ -13,6 +13,7 @@ from nexjob_core.admin.recording import Actor
 from nexjob_core.dashboard.readings import Stores
 from nexjob_core.dashboard.rendering import render
 from nexjob_core.errors import ConfigError, NexJobError
+from nexjob_core.fleet.audit import new_token
 from nexjob_core.store import State
 
 T = TypeVar("T")
@@ -58,7 +59,6 @@ def whole(text: str) -> int | None:
 class PageRequest:
     def __init__(self, http: Request, form: bytes, stores: Stores, read_only: bool, user: str) -> None:
         self.http = http
-        self.actor = Actor(user, "dashboard", http.client.host if http.client else "")
         self.app: str = http.path_params["app"]
         self.apps = stores.names()
         if self.app not in self.apps:
@@ -69,6 +69,8 @@ class PageRequest:
         self.read_only = read_only
         self.root, self.base = root_of(http), app_url(http, self.app)
         self.fields = _fields(http.scope["query_string"]) | _fields(form)
+        origin = http.client.host if http.client else ""
+        self.actor = Actor(user, "dashboard", origin, self.get("token") or None)
 
     @property
     def operator(self) -> Operator:
@@ -89,6 +91,15 @@ class PageRequest:
     def action(self, page: str, /, **fields: Any) -> str:
         """The URL for a form, after which the browser comes back to this page."""
         return self.url(page, **{"back": self.here().removeprefix(self.base)} | fields)
+
+    def token(self) -> str:
+        """A new one for each form."""
+        return new_token(self.now)
+
+    def say(self, text: str, tone: str = "good") -> Response:
+        """Ends an action with a notice."""
+        self.readings.notices.say(text, tone, self.actor.token)
+        return self.go_back()
 
     @property
     def back(self) -> str:

@@ -14,7 +14,8 @@ from tests.support import all_jobs, counts, details, wait_for_counts
 
 
 def cancel(app, handle):
-    assert actions.CANCEL.apply(app.store, Selection(Where(app=app.name, ids=(handle.id,)))).taken == 1
+    done = actions.CANCEL.apply(app.store, Selection(Where(app=app.name, ids=(handle.id,))))
+    assert done.taken + done.stopping == 1
 
 
 def test_a_paused_queue_starts_nothing_from_that_moment_and_others_go_on(app):

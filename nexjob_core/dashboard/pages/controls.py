@@ -16,7 +16,7 @@ def steer_queue(request: PageRequest) -> Response:
         if verb == "reset":
             tenant = parse_tenant(request.get("tenant")) if "tenant" in request.fields else None
             return operator.reset_breaker(name, tenant)
-        return f"{verb.capitalize()}d {operator.set_queue_paused(name, verb == 'pause')}."
+        return operator.set_queue_paused(name, verb == "pause")
 
     return _steer(request, act, "pause", "resume", "reset")
 
@@ -26,8 +26,7 @@ def steer_binding(request: PageRequest) -> Response:
         if verb == "forget":
             operator.forget_binding(name)
             return f"Forgot {name}. Its jobs and stored positions are kept."
-        operator.set_binding_paused(name, verb == "pause")
-        return f"{verb.capitalize()}d {name}. Its triggers follow within a few seconds."
+        return operator.set_binding_paused(name, verb == "pause")
 
     return _steer(request, act, "pause", "resume", "forget")
 
@@ -37,8 +36,7 @@ def steer_schedule(request: PageRequest) -> Response:
         if verb == "run":
             id, _ = operator.run_schedule(name)
             return f"Stored job {id} for {name}."
-        operator.set_schedule_paused(name, verb == "pause")
-        return f"{verb.capitalize()}d {name}."
+        return operator.set_schedule_paused(name, verb == "pause")
 
     return _steer(request, act, "pause", "resume", "run")
 
@@ -48,9 +46,8 @@ def _steer(request: PageRequest, act: Callable[[Operator, str, str], str], *verb
     if (verb := request.http.path_params["verb"]) not in verbs:
         raise NotFound("There is no such action.")
     try:
-        request.readings.notices.say(act(request.operator, verb, request.get("name")))
+        return request.say(act(request.operator, verb, request.get("name")))
     except UnknownName as error:
         raise NotFound(str(error)) from None
     except ConfigError as error:
-        request.readings.notices.say(str(error), "warn")
-    return request.go_back()
+        return request.say(str(error), "warn")

@@ -115,8 +115,9 @@ def act(request: PageRequest) -> Response:
     if action.verb == "retry" and as_of is None and _spared(request, action, jobs.selection)[0]:
         question = request.url("confirm", verb="retry", back=request.get("back"), **filters.given(request))
         return RedirectResponse(question, 303)
-    agreed = None if as_of is None else Agreed(as_of / 1e6, whole(request.get("counted")))
-    request.readings.notices.perform(action, jobs, agreed, then=request.readings.clear)
+    at = request.actor.saw_at if as_of is None else as_of / 1e6
+    agreed = None if at is None else Agreed(at, whole(request.get("counted")))
+    request.readings.notices.perform(action, jobs, agreed, request.actor.token, then=request.readings.clear)
     return request.go_back()
 
 
