@@ -17,7 +17,7 @@ from nexjob_core.fleet.shared import (
 )
 from nexjob_core.fleet.values import BindingSettings, BindingState, Kind, Phase, Process
 from nexjob_core.jobs.context import Notes
-from nexjob_core.policies.breaker import Stage
+from nexjob_core.policies.breaker import Circuit, Stage
 from nexjob_core.store import LIVE, JobCount, State, Store, Where
 from nexjob_core.support import validation
 
@@ -29,6 +29,10 @@ class QueueOverview(Struct):
     breaker: Stage | None
     """None until the queue's breaker has had a failure to count, and once the breaker has been removed."""
     removed: bool = False
+    breaker_since: float | None = None
+    """Since when its breaker has not been closed."""
+    breaker_error: str | None = None
+    """The error that last opened it."""
 
 
 class BindingOverview(Struct):
@@ -103,8 +107,8 @@ def overview(
     pause = PAUSED_QUEUES.get(store, app, "")
     paused, now = pause.value.queues if pause else frozenset(), store.info().now
     census = Census(store, app, live)
-    stages = {
-        queue: circuit.at(now).stage
+    circuits = {
+        queue: circuit.at(now)
         for queue, circuit in CIRCUITS.values(store, app).items()
         if not census.is_removed(Kind.BREAKER, queue)
     }
@@ -112,14 +116,8 @@ def overview(
         app=app,
         jobs=_by_state(job_counts),
         queues=[
-            QueueOverview(
-                queue,
-                _by_state(of_queue[queue]),
-                queue in paused,
-                stages.get(queue),
-                census.is_removed(Kind.QUEUE, queue),
-            )
-            for queue in sorted(queues | paused | stages.keys() | of_queue.keys())
+            _queue(queue, of_queue[queue], queue in paused, circuits.get(queue), census)
+            for queue in sorted(queues | paused | circuits.keys() | of_queue.keys())
         ],
         bindings=_bindings(store, app, declared, live, census),
         workers=[
@@ -152,6 +150,16 @@ def progress_text(notes: Notes) -> str | None:
         return None
     total = "" if notes.total is None else f" of {notes.total:,.10g}"
     return f"{notes.done:,.10g}{total}" + (f": {notes.text}" if notes.text else "")
+
+
+def _queue(
+    name: str, job_counts: list[JobCount], paused: bool, circuit: Circuit | None, census: Census
+) -> QueueOverview:
+    queue = QueueOverview(name, _by_state(job_counts), paused, None, census.is_removed(Kind.QUEUE, name))
+    if circuit is not None:
+        queue.breaker, queue.breaker_since = circuit.stage, circuit.opened_at
+        queue.breaker_error = circuit.error or None
+    return queue
 
 
 def _by_state(job_counts: list[JobCount]) -> dict[State, int]:

@@ -33,6 +33,10 @@ class Circuit(Struct, frozen=True):
     canaries: tuple[int, ...] = ()
     """The jobs that have failed as canaries since it opened."""
     permits: Permits = Permits()
+    opened_at: float | None = None
+    """Since when it has not been closed."""
+    error: str = ""
+    """The error that last opened it, on one line, until a canary succeeds."""
 
     def at(self, now: float) -> "Circuit":
         if self.stage is Stage.OPEN and now >= self.until:
@@ -50,6 +54,7 @@ class Verdict(Struct, frozen=True, gc=False):
     canary: bool
     was_put_off: bool = False
     """Whether it waits for as long as the dependency asked, and so must not be recalled."""
+    error: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,13 +100,14 @@ class Breaker:
             failures = circuit.failures + 1 if verdict.failed else 0
             if failures < self.failures:
                 return replace(circuit, failures=failures)
-            return _opened(circuit, seconds(self.open_for, "open_for"), (), now)
+            return _opened(circuit, seconds(self.open_for, "open_for"), (), verdict, now)
         if circuit.stage is Stage.OPEN or not verdict.canary:
             return circuit  # it was under way before the circuit opened
         if verdict.failed:
             canaries = circuit.canaries if verdict.was_put_off else (*circuit.canaries, verdict.job_id)
-            return _opened(circuit, self._doubled(circuit), canaries[-CANARIES_KEPT:], now)
-        return Circuit(Stage.RECOVERING, until=now + seconds(self.recover_for, "recover_for"))
+            return _opened(circuit, self._doubled(circuit), canaries[-CANARIES_KEPT:], verdict, now)
+        until = now + seconds(self.recover_for, "recover_for")
+        return Circuit(Stage.RECOVERING, until=until, opened_at=circuit.opened_at)
 
     def canary_delay(self, circuit: Circuit) -> float:
         """Each canary that fails is put off for longer, so a few broken jobs cannot keep the circuit open."""
@@ -111,5 +117,15 @@ class Breaker:
         return max(min(circuit.wait * 2, seconds(self.max_open_for, "max_open_for")), circuit.wait)
 
 
-def _opened(circuit: Circuit, wait: float, canaries: tuple[int, ...], now: float) -> Circuit:
-    return Circuit(Stage.OPEN, until=now + wait, wait=wait, canaries=canaries, permits=circuit.permits)
+def _opened(
+    circuit: Circuit, wait: float, canaries: tuple[int, ...], verdict: Verdict, now: float
+) -> Circuit:
+    return Circuit(
+        Stage.OPEN,
+        until=now + wait,
+        wait=wait,
+        canaries=canaries,
+        permits=circuit.permits,
+        opened_at=now if circuit.opened_at is None else circuit.opened_at,
+        error=verdict.error,
+    )

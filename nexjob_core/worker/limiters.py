@@ -16,6 +16,7 @@ from nexjob_core.policies.breaker import Breaker, Circuit, Stage, Verdict
 from nexjob_core.policies.permits import Permits
 from nexjob_core.policies.throttle import Throttle, Usage
 from nexjob_core.store import ABSENT, State, Store, Transition
+from nexjob_core.support.text import storable
 from nexjob_core.worker.pace import HORIZON
 from nexjob_core.worker.run import Run
 from nexjob_core.worker.slots import core_count
@@ -23,6 +24,7 @@ from nexjob_core.worker.slots import core_count
 log = logging.getLogger("nexjob")
 
 SHORT_REST = 0.05
+LONGEST_ERROR = 200
 
 
 class Limiter(ABC):
@@ -241,7 +243,8 @@ class BreakerLimiter(SharedLimiter):
                 each.to, each.attempt = State.ENQUEUED, attempts[each.id] - 1
                 each.follow_ups, each.hold, each.delay = (), False, self._breaker.canary_delay(self.circuit)
         if run.dependency_failed is not None:
-            self._verdicts.append(Verdict(run.id, run.dependency_failed, run.canary, was_put_off))
+            error = _first_error(transition, *run.others) if run.dependency_failed else ""
+            self._verdicts.append(Verdict(run.id, run.dependency_failed, run.canary, was_put_off, error))
             self._failed_in_a_row = self._failed_in_a_row + 1 if run.dependency_failed else 0
         return bool(run.dependency_failed) and self._failed_in_a_row == self._breaker.failures
 
@@ -285,3 +288,10 @@ class BreakerLimiter(SharedLimiter):
             if stage is Stage.RECOVERING:
                 recall_canaries(self._store, self._app, before.canaries)
             self._store.notify(self._app)
+
+
+def _first_error(*transitions: Transition) -> str:
+    for each in transitions:
+        if each.report and (error := each.report.error):
+            return storable(" ".join(f"{error.type}: {error.message}".split()), LONGEST_ERROR)
+    return ""

@@ -35,7 +35,7 @@ def test_failed_canaries_double_the_wait_up_to_its_limit_and_each_sits_out_the_n
 def test_a_good_canary_leads_through_recovery_to_closed():
     circuit = after(after(Circuit(), [FAILED] * 5), [Verdict(1, False, True)], now=60)
     assert [BREAKER.cap(circuit.at(now)) for now in (60, 179.9, 180)] == [2, 2, None]
-    assert after(circuit, [FAILED] * 5, now=100) == Circuit(Stage.OPEN, until=160, wait=60)
+    assert after(circuit, [FAILED] * 5, now=100) == Circuit(Stage.OPEN, until=160, wait=60, opened_at=0)
 
 
 @settings(derandomize=True, database=None, deadline=None)
