@@ -5,9 +5,7 @@ from collections.abc import Container
 
 from nexjob_core.admin.tenants import tenant_label
 from nexjob_core.errors import ConfigError, Conflict
-from nexjob_core.fleet.processes import live_processes
 from nexjob_core.fleet.shared import (
-    BINDINGS,
     CIRCUITS,
     GAPS,
     IDENTITY,
@@ -15,11 +13,11 @@ from nexjob_core.fleet.shared import (
     PAUSED_QUEUES,
     PAUSED_SCHEDULES,
     SCHEDULES,
-    WIRINGS,
     SharedMap,
     tenant_circuits,
 )
-from nexjob_core.fleet.values import Fired, Flag, Identity, PausedQueues, ScheduleSettings
+from nexjob_core.fleet.values import Fired, Flag, Identity, Kind, PausedQueues, ScheduleSettings
+from nexjob_core.maintenance import forget as forgetting
 from nexjob_core.maintenance.canaries import recall_canaries
 from nexjob_core.policies.breaker import Circuit, Stage
 from nexjob_core.store import ABSENT, Duplicate, Put, Store
@@ -67,14 +65,15 @@ def renew_id(store: Store, app: str) -> str:
     return id
 
 
-def forget_binding(store: Store, app: str, binding: str, declared: Container[str]) -> None:
-    """Stops listing the binding. Its positions, message ids and pause stay, in case it is declared again."""
-    for id, process in live_processes(store, app).items():
-        if any(state.name == binding for state in process.bindings):
-            raise ConfigError(f"The process {id} still runs {binding}. Stop it first.")
-    if binding in declared:
-        raise ConfigError(f"{app} still declares {binding}. Remove the binding from the code or file first.")
-    store.put([register.put(app, binding, None) for register in (BINDINGS, WIRINGS, GAPS)])
+def forget(store: Store, app: str, kind: Kind, name: str, declared: Container[str]) -> None:
+    if name in declared:
+        raise ConfigError(f"{app} still declares {name}. Remove the {kind} from the code or file first.")
+    try:
+        forgetting.forget(store, app, kind, name)
+    except Conflict:
+        raise ConfigError("A process has just started or stopped. Try again.") from None
+    if kind is Kind.BINDING:
+        store.put([GAPS.put(app, name, None)])
 
 
 def set_schedule_paused(store: Store, app: str, name: str, schedule: ScheduleSettings, paused: bool) -> bool:

@@ -72,7 +72,8 @@ class Names:
 
     def schedule(self, name: str) -> ScheduleSettings:
         known = SCHEDULE_SETTINGS.values(self.store, self.app) | dict(self.declared.schedules)
-        return known[self._known("schedule", name, iter([known]))]
+        self.refuse_removed(Kind.SCHEDULE, self._known("schedule", name, iter([known])))
+        return known[name]
 
     def of(self, kind: Kind, name: str) -> str:
         """Its stored name."""
@@ -90,14 +91,13 @@ class Names:
         }
         return self._known(kind, name, chain([self.declared.names(kind), *listed], stored[kind]))
 
-    def in_use(self, kind: Kind, name: str) -> str:
-        """Refuses what has been removed from the code, since an action on it would only mislead."""
+    def refuse_removed(self, kind: Kind, name: str) -> None:
+        """An action on what has left the code would only mislead."""
         if Census(self.store, self.app).is_removed(kind, name):
             raise ConfigError(
                 f"The {kind} {name} has been removed: the live processes of {self.app} no longer declare it. "
                 "Deploy it again, or take it off the lists with: nexjob forget"
             )
-        return name
 
     def bindings(self) -> Iterator[Collection[str]]:
         yield self.declared.bindings

@@ -12,6 +12,7 @@ from nexjob_core.admin.recording import Actor, Recording, recorded
 from nexjob_core.admin.tenants import tenant_label
 from nexjob_core.errors import ConfigError
 from nexjob_core.fleet.shared import BREAKER_SETTINGS
+from nexjob_core.fleet.values import Kind
 from nexjob_core.store import Store
 
 
@@ -38,6 +39,7 @@ class Operator:
     def reset_breaker(self, name: str, tenant: str | None = None) -> str:
         """Returns a sentence that says what it did."""
         store, app, queue = self._store, self._app, self.names.queue(name)
+        self.names.refuse_removed(Kind.BREAKER, queue)
         if tenant is None:
             with self.recorded("queues reset", {"queue": queue}):
                 return controls.reset_breaker(store, app, queue, self._actor.saw_at)
@@ -48,13 +50,17 @@ class Operator:
             return controls.reset_tenants_breaker(store, app, queue, tenant, self._actor.saw_at)
 
     def set_binding_paused(self, name: str, paused: bool) -> str:
+        self.names.refuse_removed(Kind.BINDING, name)
         with self.recorded(f"bindings {_verb(paused)}", {"binding": self.names.binding(name)}) as record:
             changed = controls.set_binding_paused(self._store, self._app, name, paused)
             return _paused(record, name, paused, changed, " Its triggers follow within a few seconds.")
 
-    def forget_binding(self, name: str) -> None:
-        with self.recorded("bindings forget", {"binding": self.names.binding(name)}):
-            controls.forget_binding(self._store, self._app, name, self._declared.bindings)
+    def forget(self, kind: Kind, name: str) -> str:
+        """Returns a sentence that says what it did."""
+        name = self.names.of(kind, name)
+        with self.recorded(f"{kind}s forget", {kind.value: name}):
+            controls.forget(self._store, self._app, kind, name, self._declared.names(kind))
+        return f"Forgot the {kind} {name}. No job or stored position was deleted."
 
     def renew_id(self) -> str:
         with self.recorded("bindings renew-id", {}):

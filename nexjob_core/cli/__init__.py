@@ -13,6 +13,7 @@ import typer
 
 from nexjob_core.cli import bindings, dashboard, doctor, jobs, migrate, queues, schedules, send, serve, status
 from nexjob_core.cli.audit import audit
+from nexjob_core.cli.forget import forget
 from nexjob_core.cli.output import plain
 from nexjob_core.errors import NexJobError
 from nexjob_core.support.plugins import load_plugin
@@ -47,6 +48,7 @@ for command in (
     dashboard.dashboard,
     doctor.doctor,
     send.send,
+    forget,
     audit,
     migrate.migrate,
     demo,

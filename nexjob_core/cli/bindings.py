@@ -15,6 +15,7 @@ from nexjob_core.admin.search import moment
 from nexjob_core.brokers import Place, SourceContext
 from nexjob_core.cli.target import Target, load_apps, load_binding, split_target
 from nexjob_core.errors import ConfigError
+from nexjob_core.fleet.values import Kind
 from nexjob_core.intake.binding import Binding
 from nexjob_core.support.text import counted, did_you_mean
 
@@ -75,9 +76,7 @@ def seek(
 def forget(arguments: TargetAndBinding) -> None:
     """Stop listing a binding that has been removed. Its jobs and stored positions are kept."""
     name, operators = _named(arguments, "forget")
-    for operator in operators:
-        operator.forget_binding(name)
-    print(f"Forgot {name}. Its jobs and stored positions are kept.")
+    print(*dict.fromkeys(operator.forget(Kind.BINDING, name) for operator in operators), sep="\n")
 
 
 @commands.command()

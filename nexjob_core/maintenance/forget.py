@@ -41,10 +41,14 @@ def forget_long_removed(store: Store, app: str, now: float) -> None:
     for kind, name, removed_at in Census(store, app).removed():
         if removed_at is not None and now - removed_at >= FORGOTTEN_AFTER:
             with suppress(ConfigError, Conflict):
-                # A binding that takes over its source must know how its unfinished jobs are ordered.
-                if not (kind is Kind.BINDING and _has_jobs(store, app, kind, name)):
+                if not (kind is Kind.BINDING and _still_matters(store, app, name)):
                     forget(store, app, kind, name)
                     log.info("Forgot the %s %s, which was removed from the code.", kind, name)
+
+
+def _still_matters(store: Store, app: str, binding: str) -> bool:
+    """A gap waits to be acknowledged, and a later binding must know how unfinished jobs are ordered."""
+    return shared.GAPS.get(store, app, binding) is not None or _has_jobs(store, app, Kind.BINDING, binding)
 
 
 def _has_jobs(store: Store, app: str, kind: Kind, name: str) -> bool:

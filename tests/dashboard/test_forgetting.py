@@ -42,7 +42,7 @@ def test_status_names_the_command_which_keeps_the_positions_and_the_pause(earlie
 
 def test_the_button_forgets_only_what_is_neither_run_nor_declared(earlier, shop, client_of):
     def forget(client):
-        return text_of(client.post("bindings/forget?name=orders&back=bindings"))
+        return text_of(client.post("forget/binding?name=orders&back=bindings"))
 
     declaring, client = client_of(earlier), client_of(shop)
     assert "Forget" not in text_of(declaring.get("bindings"))
@@ -51,7 +51,7 @@ def test_the_button_forgets_only_what_is_neither_run_nor_declared(earlier, shop,
     state = BindingState("orders", earlier.bindings["orders"].settings)
     shop.store.put([PROCESSES.put("shop", "old:1", Process("old", 1, "", 0, 600, None, (state,)))])
     assert "Forget" not in text_of(client.get("bindings"))
-    assert "The process old:1 still runs orders" in forget(client)
+    assert "A live process still declares the binding orders" in forget(client)
 
     shop.store.clock.advance(601)
     assert "Forget" in text_of(client.get("bindings"))

@@ -267,7 +267,7 @@ def test_the_dashboards_actions_are_recorded_and_shown_as_text(app, client_of):
     declare(app)
     finish(app, [job(tags=("<i>",))] * 2)
     client = client_of(app, user=lambda request: "<b>on-call")
-    for path in ("queues/reset?name=payments", "schedules/run?name=charge", "bindings/forget?name=orders"):
+    for path in ("queues/reset?name=payments", "schedules/run?name=charge", "forget/binding?name=orders"):
         client.post(path)
     client.post("schedules/run?name=charge")
     client.post("jobs/retry?tag=<i>")

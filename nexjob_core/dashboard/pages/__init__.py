@@ -26,4 +26,5 @@ ACTIONS = {
     "queues/{verb}": controls.steer_queue,
     "bindings/{verb}": controls.steer_binding,
     "schedules/{verb}": controls.steer_schedule,
+    "forget/{verb}": controls.forget,
 }

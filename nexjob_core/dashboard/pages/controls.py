@@ -9,6 +9,7 @@ from nexjob_core.admin.operator import Operator
 from nexjob_core.admin.tenants import parse_tenant
 from nexjob_core.dashboard.request import NotFound, PageRequest
 from nexjob_core.errors import ConfigError
+from nexjob_core.fleet.values import Kind
 
 
 def steer_queue(request: PageRequest) -> Response:
@@ -23,12 +24,13 @@ def steer_queue(request: PageRequest) -> Response:
 
 def steer_binding(request: PageRequest) -> Response:
     def act(operator: Operator, verb: str, name: str) -> str:
-        if verb == "forget":
-            operator.forget_binding(name)
-            return f"Forgot {name}. Its jobs and stored positions are kept."
         return operator.set_binding_paused(name, verb == "pause")
 
-    return _steer(request, act, "pause", "resume", "forget")
+    return _steer(request, act, "pause", "resume")
+
+
+def forget(request: PageRequest) -> Response:
+    return _steer(request, lambda operator, kind, name: operator.forget(Kind(kind), name), *Kind)
 
 
 def steer_schedule(request: PageRequest) -> Response:

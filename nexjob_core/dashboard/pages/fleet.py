@@ -1,11 +1,13 @@
 """Queues, bindings, throttles, workers and schedules."""
 
+from functools import partial
+
 from starlette.responses import Response
 
 from nexjob_core.admin.loads import Load, totals
 from nexjob_core.admin.tenants import permits_in_all, tenant_label, tenants_permits
 from nexjob_core.dashboard.request import PageRequest
-from nexjob_core.fleet.processes import live_processes
+from nexjob_core.fleet.presence import Census
 from nexjob_core.fleet.shared import (
     BREAKER_SETTINGS,
     CIRCUITS,
@@ -15,12 +17,14 @@ from nexjob_core.fleet.shared import (
     THROTTLE_SETTINGS,
     WIRINGS,
 )
+from nexjob_core.fleet.values import Kind
 from nexjob_core.policies.cron import Cron
 
 
 def queues(request: PageRequest) -> Response:
     store, app, wanted = request.store, request.app, request.get("q").casefold()
     found, breakers = request.readings.overview(), BREAKER_SETTINGS.values(store, app)
+    removed = {each.name for each in found.removed if each.kind is Kind.BREAKER}
     shown = request.slice([queue for queue in found.queues if wanted in queue.name.casefold()])
     is_per_tenant = any(breaker.per_tenant for breaker in breakers.values())
     tripped = request.readings.tenant_breakers(request.now) if is_per_tenant else {}
@@ -38,8 +42,13 @@ def queues(request: PageRequest) -> Response:
         ],
         loads=totals(request.readings.loads(request.now), "queue"),
         unserved={each.queue for each in found.unserved},
-        breakers=breakers,
-        circuits={queue: circuit.at(request.now) for queue, circuit in CIRCUITS.values(store, app).items()},
+        breakers={queue: breaker for queue, breaker in breakers.items() if queue not in removed},
+        removed_breakers=removed,
+        circuits={
+            queue: circuit.at(request.now)
+            for queue, circuit in CIRCUITS.values(store, app).items()
+            if queue not in removed
+        },
     )
 
 
@@ -63,12 +72,20 @@ def throttles(request: PageRequest) -> Response:
     if any(limits.per_tenant for _, limits, _ in rows):
         of_tenants = request.readings.shared("permits", lambda: tenants_permits(request.store, request.app))
         in_use = permits_in_all(in_use, of_tenants)
-    return request.render("throttles", throttles=request.slice(rows), in_use=in_use)
+    return request.render(
+        "throttles",
+        throttles=request.slice(rows),
+        in_use=in_use,
+        presence=partial(Census(request.store, request.app).of, Kind.THROTTLE),
+        declared=request.readings.declared().throttles,
+    )
 
 
 def workers(request: PageRequest) -> Response:
     return request.render(
-        "workers", processes=request.slice(list(PROCESSES.read(request.store, request.app).items()))
+        "workers",
+        processes=request.slice(list(PROCESSES.read(request.store, request.app).items())),
+        removed=list(Census(request.store, request.app).removed()),
     )
 
 
@@ -82,5 +99,6 @@ def schedules(request: PageRequest) -> Response:
             name: next(Cron(each.cron, each.zone).after(request.now), None) for name, each in found.rows
         },
         paused=PAUSED_SCHEDULES.read(store, app),
-        watched={name for process in live_processes(store, app).values() for name in process.schedules},
+        presence=partial(Census(store, app).of, Kind.SCHEDULE),
+        declared=request.readings.declared().schedules,
     )

@@ -8,6 +8,7 @@ from nexjob_core.admin.overview import progress_text
 from nexjob_core.admin.tenants import tenant_label
 from nexjob_core.dashboard.bodies import body_view
 from nexjob_core.dashboard.request import NotFound, PageRequest, whole
+from nexjob_core.fleet.presence import Census
 from nexjob_core.fleet.processes import live_processes
 from nexjob_core.fleet.shared import (
     BREAKER_SETTINGS,
@@ -16,7 +17,7 @@ from nexjob_core.fleet.shared import (
     THROTTLE_SETTINGS,
     tenant_circuits,
 )
-from nexjob_core.fleet.values import PausedQueues
+from nexjob_core.fleet.values import Kind, PausedQueues
 from nexjob_core.jobs.context import read_notes
 from nexjob_core.messages.envelope import message_envelope
 from nexjob_core.policies.breaker import Stage
@@ -73,13 +74,19 @@ def _obstacles(request: PageRequest, job: JobRow) -> Iterator[tuple[str, str]]:
     store, app, queue = request.store, request.app, request.url("queues", q=job.queue)
     if job.queue in PAUSED_QUEUES.values(store, app).get("", PausedQueues()).queues:
         yield "Its queue is paused.", queue
-    yield from _breaker(request, job)
+    census = Census(store, app)
+    if not census.is_removed(Kind.BREAKER, job.queue):
+        yield from _breaker(request, job)
     if not any(
         p.worker and p.worker.serves(job.queue, job.name) for p in live_processes(store, app).values()
     ):
         yield "No live worker runs this job in this queue.", request.url("workers")
     for name, throttle in THROTTLE_SETTINGS.values(store, app).items():
-        if job.name in throttle.jobs and job.state is State.ENQUEUED:
+        if (
+            job.name in throttle.jobs
+            and job.state is State.ENQUEUED
+            and not census.is_removed(Kind.THROTTLE, name)
+        ):
             yield f"It needs a permit from the throttle {name}.", request.url("throttles")
 
 
