@@ -1,10 +1,15 @@
 """Failed and retrying jobs, grouped by the cause of their latest error."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from typing import NamedTuple
 
-from nexjob_core.store import LIVE, Error, JobCount, State, Store, Where
+from nexjob_core.store import LIVE, Error, JobCount, JobRow, State, Store, Where
+from nexjob_core.support.frames import is_library
+
+_FRAME = re.compile(r'^[ |]*File "(.+)", line (\d+), in (.+)$', re.MULTILINE)
 
 
 @dataclass
@@ -20,6 +25,15 @@ class Group:
 class Example(NamedTuple):
     job: int
     error: Error
+
+    @property
+    def place(self) -> str | None:
+        """The app's own innermost frame, which tells apart causes that have the same message."""
+        frames = [frame for frame in _FRAME.findall(self.error.traceback) if not is_library(frame[0])]
+        if not frames:
+            return None
+        file, line, function = frames[-1]
+        return f"{function}, {PurePath(file).name} line {line}"
 
 
 def groups(by_cause: list[JobCount]) -> list[Group]:
@@ -40,8 +54,12 @@ def example(store: Store, app: str, group: Group) -> Example | None:
     where = Where(
         app=app, cause=group.cause, states=states, names=(job_count.name,), queues=(job_count.queue,)
     )
-    for details in store.details(app, [job.id for job in store.find(where, limit=1, newest_first=True)]):
+    return example_among(store, app, group.cause, store.find(where, limit=1, newest_first=True))
+
+
+def example_among(store: Store, app: str, cause: str, jobs: list[JobRow]) -> Example | None:
+    for details in store.details(app, [job.id for job in jobs]):
         for attempt in reversed(details.attempts):
-            if attempt.error and attempt.error.fingerprint == group.cause:
+            if attempt.error and attempt.error.fingerprint == cause:
                 return Example(details.job.id, attempt.error)
     return None

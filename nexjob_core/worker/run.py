@@ -334,7 +334,7 @@ class Run(RunContext):
         return transition
 
     def failure(self, error: BaseException, *, is_final: bool = False) -> Transition:
-        cause = describe(error)
+        cause = describe(error, self.job.function)
         self.dependency_failed = (
             counts_for_breaker(self, self._environment.declared.breakers.get(self.queue), error) or None
         )

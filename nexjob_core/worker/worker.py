@@ -6,6 +6,7 @@ import time
 from msgspec.structs import replace
 
 from nexjob_core.fleet.heartbeat import Membership
+from nexjob_core.fleet.retries import count_retried
 from nexjob_core.fleet.values import WorkerState
 from nexjob_core.jobs.declarations import Declarations
 from nexjob_core.maintenance.promote import promote
@@ -60,6 +61,7 @@ class Worker:
             self._promoting,
             self._unstaging,
             Loop("Listening", self._listen, finish=self._stop_listening),
+            Loop("Counting retried jobs", lambda: count_retried(store, app)),
             # Purging waits for the first heartbeat, which declares how long our jobs are kept.
             Loop("Purging", lambda: purger.step(store) if heartbeat.fresh else POLL, longest_wait=60),
         ]
