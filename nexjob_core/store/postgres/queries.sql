@@ -134,3 +134,23 @@ end $$;
 -- name: lock_schema
 set local idle_in_transaction_session_timeout = '30s';
 select pg_advisory_xact_lock(hashtext('nexjob schema'))
+
+-- name: oldest_snapshot
+-- Any role sees another's xmin, but only with pg_read_all_stats when its transaction began.
+select holder, transactions, nexjob_store.epoch(since), cure
+from (
+    select
+        format('session %%s of the role %%s', pid, usename) || coalesce(' (' || nullif(application_name, '') || ')', ''),
+        greatest(age(backend_xmin), age(backend_xid)), xact_start, format('select pg_terminate_backend(%%s)', pid)
+    from pg_stat_activity
+    where (datname = current_database() or datname is null) and usename is not null and pid <> pg_backend_pid()
+        and pid not in (select pid from pg_stat_progress_vacuum)
+    union all
+    select format('prepared transaction %%L', gid), age(transaction), prepared, format('rollback prepared %%L', gid)
+    from pg_prepared_xacts where database = current_database()
+    union all
+    select 'replication slot ' || slot_name, age(xmin), null, format('select pg_drop_replication_slot(%%L)', slot_name)
+    from pg_replication_slots
+) held (holder, transactions, since, cure)
+where transactions > 0
+order by transactions desc, since limit 1

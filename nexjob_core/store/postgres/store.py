@@ -37,6 +37,7 @@ from nexjob_core.store.postgres.wakeups import PostgresListener
 from nexjob_core.store.postgres.writes import Write
 from nexjob_core.store.reserve import wants_reserve
 from nexjob_core.store.rules import purge_reach, stale
+from nexjob_core.store.snapshots import Snapshot
 from nexjob_core.store.sql import broken_invariant
 from nexjob_core.store.values import (
     LIVE,
@@ -229,6 +230,9 @@ class PostgresStore:
                 connection.execute(f"{query} limit 5".encode()).fetchall() for query in INVARIANTS.values()
             ]
         return [problem for offenders in found for problem in broken_invariant(offenders)]
+
+    def oldest_snapshot(self) -> Snapshot | None:
+        return next(starmap(Snapshot, self._rows("oldest_snapshot", [])), None)
 
     def begin(self) -> PostgresTransaction:
         return PostgresTransaction(self._server, self._lent_connections, self.clock, self._on_written)
