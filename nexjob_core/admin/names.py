@@ -11,6 +11,7 @@ from nexjob_core.fleet.shared import (
     BINDINGS,
     BREAKER_SETTINGS,
     CIRCUITS,
+    GAPS,
     JOBS,
     PAUSED_QUEUES,
     ROSTER,
@@ -102,6 +103,7 @@ class Names:
     def bindings(self) -> Iterator[Collection[str]]:
         yield self.declared.bindings
         yield BINDINGS.read(self.store, self.app)
+        yield GAPS.read(self.store, self.app)  # they outlast a binding that has been forgotten
         yield {each.name for live in live_processes(self.store, self.app).values() for each in live.bindings}
 
     def _jobs(self) -> Iterator[Collection[str]]:

@@ -8,12 +8,14 @@ from nexjob_core.admin import controls
 from nexjob_core.admin.filters import Filters, checked, described, selection_of
 from nexjob_core.admin.found import FoundJobs
 from nexjob_core.admin.names import Declared, Names
-from nexjob_core.admin.recording import Actor, Recording, recorded
+from nexjob_core.admin.recording import LONGEST_TEXT, Actor, Recording, recorded
 from nexjob_core.admin.tenants import tenant_label
 from nexjob_core.errors import ConfigError
-from nexjob_core.fleet.shared import BREAKER_SETTINGS
+from nexjob_core.fleet.gaps import acknowledge_gaps, gaps_text
+from nexjob_core.fleet.shared import BREAKER_SETTINGS, GAPS
 from nexjob_core.fleet.values import Kind
 from nexjob_core.store import Store
+from nexjob_core.support.text import storable
 
 
 class Operator:
@@ -61,6 +63,15 @@ class Operator:
         with self.recorded(f"{kind}s forget", {kind.value: name}):
             controls.forget(self._store, self._app, kind, name, self._declared.names(kind))
         return f"Forgot the {kind} {name}. No job or stored position was deleted."
+
+    def acknowledge_gaps(self, name: str) -> str:
+        """Returns what the gaps were."""
+        if GAPS.get(self._store, self._app, self.names.binding(name)) is None:
+            return f"{name} has no gap to acknowledge."
+        with self.recorded("bindings acknowledge", {"binding": name}) as record:
+            gap = acknowledge_gaps(self._store, self._app, name, self._actor.saw_at)
+            record.note = f"{gaps_text(gap)}: {storable(gap.text, LONGEST_TEXT)}"
+        return f"Acknowledged for {name}: {record.note}"
 
     def renew_id(self) -> str:
         with self.recorded("bindings renew-id", {}):

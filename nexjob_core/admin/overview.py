@@ -1,8 +1,10 @@
 """The state of an app at a glance. It reads counters and live jobs, and never the history."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from nexjob_core.fleet.presence import Census
 from nexjob_core.fleet.shared import (
@@ -14,6 +16,7 @@ from nexjob_core.fleet.shared import (
     PAUSED_QUEUES,
     PROCESSES,
     THROTTLES,
+    Entry,
 )
 from nexjob_core.fleet.values import BindingSettings, BindingState, Kind, Phase, Process
 from nexjob_core.jobs.context import Notes
@@ -119,7 +122,7 @@ def overview(
             _queue(queue, of_queue[queue], queue in paused, circuits.get(queue), census)
             for queue in sorted(queues | paused | circuits.keys() | of_queue.keys())
         ],
-        bindings=_bindings(store, app, declared, live, census),
+        bindings=_bindings(store, app, declared, beats.values(), census),
         workers=[
             WorkerOverview(
                 id,
@@ -169,14 +172,18 @@ def _by_state(job_counts: list[JobCount]) -> dict[State, int]:
 
 
 def _bindings(
-    store: Store, app: str, declared: dict[str, BindingSettings], live: list[Process], census: Census
+    store: Store,
+    app: str,
+    declared: dict[str, BindingSettings],
+    beats: Iterable[Entry[Process]],
+    census: Census,
 ) -> list[BindingOverview]:
     known = declared | {name: entry.value for name, entry in BINDINGS.read(store, app).items()}
     gaps, paused = GAPS.read(store, app), PAUSED_BINDINGS.read(store, app)
     states: defaultdict[str, list[BindingState]] = defaultdict(list)
-    for process in live:
-        for state in process.bindings:
-            states[state.name].append(state)
+    for process, _, age in beats:
+        for state in process.bindings if age <= process.timeout else ():
+            states[state.name].append(replace(state, lag=None, rate=0) if process.is_late(age) else state)
             known.setdefault(state.name, state.settings)
     overviews = []
     for name, settings in sorted(known.items()):

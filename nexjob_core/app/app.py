@@ -341,6 +341,10 @@ class App:
     def resume_binding(self, name: str, *, by: str | None = None) -> None:
         self.operator(by).set_binding_paused(name, False)
 
+    def acknowledge_gaps(self, binding: str, *, by: str | None = None) -> None:
+        """Ends the alert about a binding's gaps. The audit trail keeps what they were."""
+        self.operator(by).acknowledge_gaps(binding)
+
     def pause_schedule(self, name: str, *, by: str | None = None) -> None:
         """Occurrences that fall in the pause are not made up for."""
         self.operator(by).set_schedule_paused(name, True)

@@ -10,12 +10,15 @@ from contextlib import suppress
 from functools import partial
 from typing import Self
 
+from nexjob_core.admin.health import Alert, Reader, Vitals, judge_process
+from nexjob_core.admin.health.labels import AlertLabels
+from nexjob_core.admin.names import Declared
 from nexjob_core.app.announcement import announcement, declared_queues, role_of
 from nexjob_core.app.django_connections import watch_django
 from nexjob_core.app.django_sessions import close_idle_sessions
 from nexjob_core.errors import ConfigError, StoreUnavailable
 from nexjob_core.fleet.heartbeat import Heartbeat
-from nexjob_core.fleet.values import BindingState, Phase, WorkerState
+from nexjob_core.fleet.values import BindingState, WorkerState
 from nexjob_core.intake.binding import Binding
 from nexjob_core.intake.loop import Intake
 from nexjob_core.jobs.declarations import Declarations
@@ -27,6 +30,7 @@ from nexjob_core.store.log_protocol import has_log
 from nexjob_core.support import validation
 from nexjob_core.support.descriptors import make_room_for_bindings
 from nexjob_core.support.loop import Loop
+from nexjob_core.support.text import one_line
 from nexjob_core.telemetry import gauges, providers
 from nexjob_core.telemetry.counts import count_messages, start_at_zero
 from nexjob_core.telemetry.gauges import GaugeSource
@@ -79,8 +83,9 @@ class Runtime:
         self._heartbeat = Heartbeat(store, settings, announce, self.describe, self._joined)
         self._rescuing = Loop("Rescuing", self._rescue)
         self._worker: Worker | None = None
+        judge = AlertLabels(Reader(store, settings.app, Declared(), explains=False), self.alerts)
         self._gauges = GaugeSource(
-            store, settings.app, declared_queues(declared, bindings), declared.breakers, self.describe
+            store, settings.app, declared_queues(declared, bindings), declared.breakers, self.describe, judge
         )
         self.intakes = [
             Intake(store, binding, declared.jobs, self._heartbeat)
@@ -145,22 +150,20 @@ class Runtime:
     def fatal(self) -> Exception | None:
         return self._heartbeat.fatal
 
-    def why_unhealthy(self) -> list[str]:
-        """The problems that only a restart can fix."""
-        if self.fatal is not None:
-            return ["Its store is gone, or needs a newer release."]
-        if self._worker is not None and self._worker.is_stuck:
-            return ["Every slot is taken by a job that was told to stop, and has not."]
-        return []
-
-    def why_unready(self) -> list[str]:
+    def alerts(self) -> list[Alert]:
         """What keeps this process from its work, as far as it knows without asking the store."""
-        if self._rescuing.stopping:
-            return ["It is stopping."]
-        if not self._heartbeat.fresh:
-            return ["Its heartbeat has not reached the store."]
-        idle = [i.state for i in self.intakes if i.state.phase in (Phase.STARTING, Phase.FAILING)]
-        return [f"The binding {state.name} is {state.phase}." for state in idle]
+        worker, bindings = self.describe()
+        return judge_process(
+            Vitals(
+                time.time(),
+                bindings,
+                is_stopping=self._rescuing.stopping,
+                has_joined=self._heartbeat.fresh,
+                failing_write=self._heartbeat.loop.failure or (worker.failure if worker else None),
+                lost_store=None if self.fatal is None else one_line(self.fatal),
+                is_stuck=self._worker is not None and self._worker.is_stuck,
+            )
+        )
 
     def stop_taking(self) -> None:
         """The first step of `stop`, which waits for nothing: no more intake, claiming or rescue."""

@@ -50,6 +50,8 @@ class Received(Struct):
     """A sentence for each stretch of a log that could not be read, to be logged and shown in the status."""
     receipt: Any = None
     """Whatever the source needs in order to acknowledge it."""
+    lost: int = 0
+    """How many messages its gaps held, as far as the broker tells."""
 
 
 class SourceStatus(Struct, frozen=True):

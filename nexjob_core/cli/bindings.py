@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from nexjob_core.admin.operator import Operator
 from nexjob_core.admin.search import moment
 from nexjob_core.brokers import Place, SourceContext
+from nexjob_core.cli.output import plain
 from nexjob_core.cli.target import Target, load_apps, load_binding, split_target
 from nexjob_core.errors import ConfigError
 from nexjob_core.fleet.values import Kind
@@ -77,6 +78,13 @@ def forget(arguments: TargetAndBinding) -> None:
     """Stop listing a binding that has been removed. Its jobs and stored positions are kept."""
     name, operators = _named(arguments, "forget")
     print(*dict.fromkeys(operator.forget(Kind.BINDING, name) for operator in operators), sep="\n")
+
+
+@commands.command()
+def acknowledge(arguments: TargetAndBinding) -> None:
+    """End the alert about a binding's gaps. The audit trail keeps what they were."""
+    name, operators = _named(arguments, "acknowledge")
+    print(*(plain(operator.acknowledge_gaps(name)) for operator in operators), sep="\n")
 
 
 @commands.command()

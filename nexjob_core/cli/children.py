@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Sequence
 
+from nexjob_core.admin.health import unheard
 from nexjob_core.cli.health import Health, Reports
 from nexjob_core.telemetry.totals import summed
 
@@ -101,9 +102,7 @@ class Children:
         assert self._silence is not None
         if child.poll() is None and time.monotonic() - reports.heard_at < self._silence:
             return reports.latest
-        return Health(
-            unready=[f"The worker {child.pid} has ended or is silent."], totals=reports.latest.totals
-        )
+        return Health([unheard(f"The worker {child.pid} has ended or is silent")], reports.latest.totals)
 
     def _spawn(self) -> None:
         self._spawned_at = time.monotonic()

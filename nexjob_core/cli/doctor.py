@@ -1,5 +1,7 @@
 """`nexjob doctor`."""
 
+import os
+from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -7,16 +9,20 @@ from typing import Annotated
 
 import typer
 
+from nexjob_core.admin import health
+from nexjob_core.admin.health import Severity
 from nexjob_core.app import App
 from nexjob_core.brokers.connector import Connector
-from nexjob_core.cli.output import console, plain, styled
+from nexjob_core.cli.alerts import print_alerts, print_marked
 from nexjob_core.cli.target import Target, load_apps
 from nexjob_core.errors import ConfigError, NexJobError, OutdatedSchema, SchemaError
 from nexjob_core.fleet.processes import live_processes
 from nexjob_core.fleet.shared import JOBS
 from nexjob_core.intake.binding import Binding
-from nexjob_core.store import Store, open_store, sql_store
+from nexjob_core.store import Put, Store, open_store, sql_store
 from nexjob_core.support.text import counted, did_you_mean, one_line
+
+TRIAL_BYTES = 256 * 1024
 
 Check = tuple[str, Callable[[], str]]
 
@@ -26,19 +32,48 @@ def doctor(
     verify: Annotated[
         bool, typer.Option("--verify", help="Also read the whole of a SQL store, and check its invariants.")
     ] = False,
+    setup_only: Annotated[
+        bool, typer.Option("--setup-only", help="Leave out the alerts, as before starting a stopped app.")
+    ] = False,
 ) -> None:
-    """Check the store, the brokers and the job names. It consumes nothing and changes nothing."""
+    """Check the store, the brokers, the job names and whether work is flowing. It consumes nothing."""
     apps = load_apps(target, code=None, brokers=True)
-    passed = [_show("store", *_outcome(partial(_check_store, apps)))]
-    checks = list(_checks(apps, _readable_store(apps[0])))
+    found = Counter([_show("store", *_outcome(partial(_check_store, apps)))])
+    store = _ready_store(apps[0])
+    checks = list(_checks(apps, store or _empty_store()))
     if verify:
         checks.insert(0, ("invariants", partial(_verify, apps[0])))
     # Together, because each broker that is down takes its whole timeout.
     with ThreadPoolExecutor(16) as pool:
         outcomes = pool.map(_outcome, [check for _, check in checks])
-        passed += [_show(what, *outcome) for (what, _), outcome in zip(checks, outcomes, strict=True)]
-    print(f"Found {counted(passed.count(False), 'problem')}." if not all(passed) else "All is well.")
-    raise typer.Exit(0 if all(passed) else 1)
+        found.update(_show(what, *outcome) for (what, _), outcome in zip(checks, outcomes, strict=True))
+    if store is not None:
+        for app in apps:
+            alerts = _try_a_write(store, app) if app is apps[0] else []
+            alerts += [] if setup_only else health.check(health.Reader(store, app.name, app.declared))
+            print_alerts(alerts, "" if app is apps[0] else f"{app.name}: ")
+            found.update(alert.severity for alert in alerts)
+    print(_summary(found, "The set-up is sound." if setup_only or not store else "All is well."))
+    raise typer.Exit(1 if found[Severity.CRITICAL] else 0)
+
+
+def _summary(found: Counter[Severity | None], otherwise: str) -> str:
+    nouns = {Severity.CRITICAL: "problem", Severity.WARNING: "warning", Severity.NOTICE: "notice"}
+    counts = [counted(found[severity], noun) for severity, noun in nouns.items() if found[severity]]
+    return f"Found {', '.join(counts)}." if counts else otherwise
+
+
+def _try_a_write(store: Store, app: App) -> list[health.Alert]:
+    """It is an enqueue, which a full Redis refuses, and too large to fit into a page that is in use."""
+    key = f"{app.name}/doctor/"
+    try:
+        try:
+            store.enqueue([], [Put(key, os.urandom(TRIAL_BYTES))])
+        finally:  # a write that raised may have committed
+            store.put([Put(key, None)])
+    except NexJobError as error:
+        return [health.unwritable("The store refuses writes", one_line(error))]
+    return []
 
 
 def _checks(apps: list[App], store: Store) -> Iterator[Check]:
@@ -77,14 +112,20 @@ def _verify(app: App) -> str:
     return "they all hold"
 
 
-def _readable_store(app: App) -> Store:
-    """The app's store, or an empty one, so that the brokers are checked even when the store is not ready."""
+def _ready_store(app: App) -> Store | None:
+    """None if the store's own check has failed, or its schema is yet to be made."""
     try:
         store = app.opener.unchecked()
         store.migrate(apply=False)
     except NexJobError:
-        store = open_store("memory://")
-        store.migrate()
+        return None
+    return store
+
+
+def _empty_store() -> Store:
+    """It lets the brokers be checked even when the app's store is not ready."""
+    store = open_store("memory://")
+    store.migrate()
     return store
 
 
@@ -108,7 +149,6 @@ def _outcome(check: Callable[[], str]) -> tuple[bool, str]:
         return False, one_line(error)
 
 
-def _show(what: str, passed: bool, text: str) -> bool:
-    mark = styled("ok     ", "green") if passed else styled("PROBLEM", "red")
-    console().print(mark, plain(f"{what}: {text}"), soft_wrap=True)
-    return passed
+def _show(what: str, passed: bool, text: str) -> Severity | None:
+    print_marked(severity := None if passed else Severity.CRITICAL, f"{what}: {text}")
+    return severity

@@ -7,6 +7,7 @@ from typing import BinaryIO
 
 import msgspec
 
+from nexjob_core.admin.health import Alert, broken, unheard
 from nexjob_core.app.runtime import Runtime
 from nexjob_core.telemetry import gauges, providers
 from nexjob_core.telemetry.instruments import Series
@@ -16,9 +17,8 @@ REPORT_INTERVAL = 0.5
 
 
 class Health(msgspec.Struct, frozen=True):
-    dead: list[str] = []
-    """Why a restart would help."""
-    unready: list[str] = []
+    alerts: list[Alert] = []
+    """Only those about the process itself."""
     totals: list[tuple[Series, float]] = []
     gauges: list[tuple[Series, float]] = []
 
@@ -28,15 +28,14 @@ class HealthProbe:
 
     def __init__(self, runtimes: list[Runtime]) -> None:
         self._runtimes = runtimes
-        self._dead: list[str] = []
+        self._dead: list[Alert] = []
         self._totals = Totals()
         providers.meters.append(self._totals)
         self._next_hook, threading.excepthook = threading.excepthook, self._note_death
 
     def take(self) -> Health:
-        unready = [reason for runtime in self._runtimes for reason in runtime.why_unready()]
-        dead = self._dead + [reason for runtime in self._runtimes for reason in runtime.why_unhealthy()]
-        return Health(dead, unready, [*self._totals.read().items()], [*gauges.local().items()])
+        alerts = self._dead + [alert for runtime in self._runtimes for alert in runtime.alerts()]
+        return Health(alerts, [*self._totals.read().items()], [*gauges.local().items()])
 
     def report_to(self, descriptor: int) -> None:
         def report() -> None:
@@ -50,7 +49,8 @@ class HealthProbe:
 
     def _note_death(self, death: threading.ExceptHookArgs) -> None:
         if death.thread is not None and death.thread.name.startswith("nexjob: "):
-            self._dead.append(f"The thread {death.thread.name!r} has died of {death.exc_type.__name__}.")
+            title = f"The thread {death.thread.name!r} has died of {death.exc_type.__name__}"
+            self._dead.append(broken(title, since=time.time()))
         self._next_hook(death)
 
 
@@ -58,7 +58,7 @@ class Reports:
     """The latest that a child has said through its pipe."""
 
     def __init__(self, pipe: BinaryIO) -> None:
-        self.latest = Health(unready=["A worker process is starting."])
+        self.latest = Health([unheard("A worker process is starting")])
         self.heard_at = time.monotonic()
         threading.Thread(target=self._listen, args=[pipe], daemon=True).start()
 

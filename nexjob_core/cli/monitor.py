@@ -9,6 +9,7 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 
+from nexjob_core.admin.health import Alert, AlertKind, unreadable
 from nexjob_core.cli.health import Health
 from nexjob_core.errors import ConfigError, MissingExtra
 from nexjob_core.store import Store
@@ -43,13 +44,15 @@ class Monitor(ThreadingTCPServer):
     def answer(self, path: str) -> Answer:
         match path:
             case "/healthz":
-                return _verdict([reason for each in self._health() for reason in each.dead])
+                return _verdict([each for each in self._alerts() if each.kind is AlertKind.PROCESS_BROKEN])
             case "/readyz":
-                reasons = [reason for each in self._health() for reason in each.dead + each.unready]
-                return _verdict(reasons or ([] if self._store.get() else ["The store does not answer."]))
+                return _verdict(self._alerts() + ([] if self._store.get() else [unreadable()]))
             case "/metrics":
                 return self._metrics()
         return HTTPStatus.NOT_FOUND, b"There are /healthz, /readyz and /metrics.\n"
+
+    def _alerts(self) -> list[Alert]:
+        return [alert for each in self._health() for alert in each.alerts]
 
     def _metrics(self) -> Answer:
         try:
@@ -60,9 +63,10 @@ class Monitor(ThreadingTCPServer):
         return HTTPStatus.OK, exposition(summed(parts))
 
 
-def _verdict(reasons: list[str]) -> Answer:
-    text = "".join(f"{reason}\n" for reason in dict.fromkeys(reasons))
-    return (HTTPStatus.SERVICE_UNAVAILABLE, text.encode()) if reasons else (HTTPStatus.OK, b"ok\n")
+def _verdict(alerts: list[Alert]) -> Answer:
+    """It leaves the causes out, since an error's text may say more than a probe's caller should know."""
+    text = "".join(dict.fromkeys(f"{alert.kind}: {alert.title}.\n" for alert in alerts))
+    return (HTTPStatus.SERVICE_UNAVAILABLE, text.encode()) if alerts else (HTTPStatus.OK, b"ok\n")
 
 
 class _Handler(BaseHTTPRequestHandler):

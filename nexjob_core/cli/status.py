@@ -2,14 +2,13 @@
 
 import sys
 import time
-from collections.abc import Container
 from contextlib import suppress
 from typing import Annotated
 
 import msgspec
 import typer
 
-from nexjob_core.admin import causes
+from nexjob_core.admin import causes, health
 from nexjob_core.admin.loads import loads, totals
 from nexjob_core.admin.overview import Overview, overview
 from nexjob_core.admin.tenants import (
@@ -21,11 +20,12 @@ from nexjob_core.admin.tenants import (
     tripped_breakers,
 )
 from nexjob_core.app import App
+from nexjob_core.cli.alerts import print_alerts
 from nexjob_core.cli.output import console, local_time, plain, print_json, print_table, state_text
 from nexjob_core.cli.target import Json, Target, load_app
 from nexjob_core.errors import StoreUnavailable
 from nexjob_core.store import JobCount, State, TenantCount
-from nexjob_core.support.text import counted, one_line, storable
+from nexjob_core.support.text import one_line, storable
 
 WATCH_INTERVAL = 2.0
 MOST_CAUSES = 5
@@ -44,7 +44,7 @@ def status(
         bool, typer.Option("--watch", "-w", help="Again every two seconds, until Ctrl-C.")
     ] = False,
 ) -> None:
-    """Show the queues, bindings, workers and the commonest failures."""
+    """Show the queues, bindings, workers, the commonest failures, and what needs attention."""
     app = load_app(target)
     if not watch:
         _show(app, json, watching=False)
@@ -69,8 +69,9 @@ def _show(app: App, json: bool, *, watching: bool) -> None:
         tripped_breakers(app.store, app.name, app.store.info().now),
         tenants_permits(app.store, app.name),
     )
+    alerts = health.check(health.Reader(app.store, app.name, app.declared), job_counts, found)
     if json:
-        fields = msgspec.structs.asdict(found) | {"tenants": tenants}
+        fields = msgspec.structs.asdict(found) | {"tenants": tenants, "alerts": alerts}
         print(msgspec.json.encode(fields).decode()) if watching else print_json(fields)
         return
     # All is read before the screen is cleared, so that it does not flicker.
@@ -84,7 +85,8 @@ def _show(app: App, json: bool, *, watching: bool) -> None:
         print_table(["cause", "jobs", "failed", "retrying", "error"], failures)
     _print_tenants(tenants)
     _print_the_rest(found, tenants)
-    _print_notes(found, tenants, app.bindings)
+    print()
+    print_alerts(alerts) if alerts else print("Nothing needs attention.")
 
 
 def _queue_rows(app: App, found: Overview, job_counts: list[JobCount]) -> list[list[object]]:
@@ -153,32 +155,3 @@ def _print_the_rest(found: Overview, tenants: Tenants) -> None:
                 for worker in found.workers
             ),
         )
-
-
-def _print_notes(found: Overview, tenants: Tenants, declared: Container[str]) -> None:
-    notes = [f"{q.name} is paused. Run: nexjob queues resume" for q in found.queues if q.paused]
-    notes += [
-        f"The breaker of {q.name} is {q.breaker}{' for jobs with no tenant' * (q.name in tenants.breakers)}."
-        for q in found.queues
-        if q.breaker not in (None, "closed")
-    ]
-    notes += [
-        f"The breaker of {queue} holds back {counted(len(breakers), 'tenant')}."
-        + " --json lists them all." * (len(breakers) > MOST_TENANTS)
-        for queue, breakers in tenants.breakers.items()
-        if breakers
-    ]
-    if found.held_keys:
-        notes.append(f"Failed jobs hold {counted(found.held_keys, 'key')}. Run: nexjob jobs list --holding")
-    notes += [f"{b.name} is {b.state}: {b.reason}" for b in found.bindings if b.reason]
-    notes += [
-        f"If {b.name} is gone for good, run: nexjob bindings forget"
-        for b in found.bindings
-        if not b.triggers and b.name not in declared
-    ]
-    notes += [f"{b.name} has had a gap: {b.last_gap}" for b in found.bindings if b.last_gap]
-    notes += [
-        f"No live worker runs {u.name} in {u.queue}: {counted(u.count, 'job')}." for u in found.unserved
-    ]
-    if notes:
-        console().print(plain("\n".join(["", *notes])), style="yellow")

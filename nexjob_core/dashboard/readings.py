@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from nexjob_core.admin import causes
+from nexjob_core.admin.health import Reader
 from nexjob_core.admin.loads import Load, loads
 from nexjob_core.admin.names import Declared
 from nexjob_core.admin.overview import Overview, overview
@@ -88,6 +89,9 @@ class Readings:
             lambda: self.store.minutes(self.app, self.store.info().now - 60 * count),
             max(count / 60, 1),
         )
+
+    def health(self) -> Reader:
+        return Reader(self.store, self.app, self.declared(), self.shared)
 
     def overview(self, *, counting: bool = True) -> Overview:
         """Counting reads every unfinished job. Without it, all counts of jobs are zero."""

@@ -119,6 +119,7 @@ class Heartbeat:
             self._announced.schedules,
             self._announced.role,
             dict(self._announced.declares),
+            self.interval,
         )
         puts = [PROCESSES.put(app, self.id, process, expected=self._version)]
         if is_joining:

@@ -9,6 +9,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from enum import StrEnum
 
+from msgspec.structs import replace
+
 from nexjob_core.fleet.processes import live_processes
 from nexjob_core.fleet.shared import BREAKER_SETTINGS, ROSTER, THROTTLE_SETTINGS
 from nexjob_core.fleet.values import Kind, Listing, Process, Role, Roster
@@ -79,7 +81,7 @@ class Census:
         old = self._listing(kind, name)
         if (kind, name) not in self._declarers:
             is_new = old.removed_at is None and self.is_removed(kind, name)
-            return Listing(removed_at=now) if is_new else old
+            return Listing(removed_at=now) if is_new else replace(old, stopped_at=old.stopped_at or now)
         roles = frozenset(role for role in self._declarers[kind, name] if role is not None)
         if not any(self._is_lacked(kind, name, role) for role in roles):
             return Listing(roles)

@@ -9,6 +9,8 @@ from msgspec import Struct
 from nexjob_core.policies.retention import Periods
 from nexjob_core.store import Keep, NewJob
 
+LEAST_LATENESS = 10.0
+
 
 class JobSettings(Struct, frozen=True):
     """What a process that lacks a job's code needs to know in order to store or rescue it."""
@@ -118,6 +120,10 @@ class BindingState(Struct, frozen=True):
     """Messages a second, over about the last minute. The heartbeat fills it in."""
     skipped: int = 0
     """How many messages the process has skipped since it started: by a route's SKIP, or as tombstones."""
+    seconds_in_phase: float | None = None
+    """None if it runs release 0.1.0. It is no time of day, since the store's clock may differ."""
+    seconds_in_step: float = 0.0
+    """For how long its loop has been in the present step."""
 
 
 class WorkerState(Struct, frozen=True):
@@ -129,6 +135,8 @@ class WorkerState(Struct, frozen=True):
     """Of its jobs, by name."""
     audit_seconds: float | None = None
     """For how long it keeps the audit trail. Zero is for ever."""
+    failure: tuple[str, float] | None = None
+    """Why it could not write its latest results or claim, and since when."""
 
     def serves(self, queue: str, name: str) -> bool:
         """Every worker sends outbound messages, whatever its queues.
@@ -177,6 +185,8 @@ class Listing(Struct, frozen=True, omit_defaults=True):
     disputed_at: float | None = None
     """Since when a process in one of those roles has run beside them without it."""
     removed_at: float | None = None
+    stopped_at: float | None = None
+    """Since when no live process has declared it, if it has not been removed."""
 
 
 Roster = dict[Kind, dict[str, Listing]]
@@ -197,12 +207,23 @@ class Process(Struct, frozen=True):
     """None if it runs release 0.1.0."""
     declares: dict[Kind, tuple[str, ...]] = {}
     """Its queues, throttles and breakers."""
+    interval: float | None = None
+
+    def is_late(self, age: float) -> bool:
+        """Whether it has missed enough beats that what it last said cannot be believed."""
+        return age > min(max(3 * (self.interval or self.timeout), LEAST_LATENESS), self.timeout)
 
 
 class Gap(Struct, frozen=True):
-    """The latest stretch of a log that a binding could not read."""
+    """The stretches of a log that a binding could not read, since they were last acknowledged."""
 
     text: str
+    """A sentence for each. Of very many, those in the middle are cut."""
+    count: int = 1
+    lost: int = 0
+    """How many messages they held, as far as the broker told."""
+    since: float | None = None
+    """None if it was written by release 0.1.0."""
 
 
 class Identity(Struct, frozen=True):

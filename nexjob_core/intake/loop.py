@@ -9,9 +9,9 @@ from typing import Any
 
 from nexjob_core.brokers.source import Delivery, Received, Source
 from nexjob_core.errors import STORE_ERRORS, BrokerBusy, Conflict
+from nexjob_core.fleet.gaps import adding_gaps
 from nexjob_core.fleet.heartbeat import Heartbeat
-from nexjob_core.fleet.shared import GAPS
-from nexjob_core.fleet.values import BindingState, Gap, Phase
+from nexjob_core.fleet.values import BindingState, Phase
 from nexjob_core.intake.binding import Binding
 from nexjob_core.intake.flow_control import FlowControl
 from nexjob_core.intake.handover import take_over
@@ -23,7 +23,6 @@ from nexjob_core.jobs.job import Job
 from nexjob_core.maintenance.dedupe_keys import prune_dedupe_keys, received_sources
 from nexjob_core.store import Put, Store
 from nexjob_core.support.loop import Loop
-from nexjob_core.support.text import storable
 
 log = logging.getLogger("nexjob")
 
@@ -60,9 +59,10 @@ class Intake:
 
     @property
     def state(self) -> BindingState:
-        return self.report.state
+        return self.report.timed_state()
 
     def _step(self) -> float:
+        self.report.step_began = time.monotonic()
         try:
             try:
                 return self._receive(self._source) if self._source else self._open()
@@ -72,6 +72,8 @@ class Intake:
             return self.report.throttled(busy)
         except Exception as error:
             return self._source_failed(error)
+        finally:
+            self.report.step_began = None
 
     def _open(self) -> float:
         """A source starts taking messages as it opens, so it is opened only when they can be stored."""
@@ -187,7 +189,7 @@ class Intake:
             self._write_next(deliveries[self._written : self._written + self._writer.limit], [])
         puts = list(map(binding.positions(self._store).swap, batch.positions))
         if batch.gaps:
-            puts.append(GAPS.put(binding.app, binding.name, Gap(storable(" ".join(batch.gaps), 4000))))
+            puts.append(adding_gaps(self._store, binding.app, binding.name, batch.gaps, batch.lost))
         self._write_next(deliveries[self._written :], puts)
         for gap in batch.gaps:
             log.error("%s: %s", binding.name, gap)

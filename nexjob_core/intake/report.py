@@ -33,9 +33,17 @@ class Reporter:
         self.state = BindingState(binding.name, binding.settings, reason="Its process is starting.")
         self.failing_since: float | None = None
         """When the broker's side began to fail. An outage of the store does not count."""
+        self.step_began: float | None = None
+        self._entered_at = time.monotonic()
+
+    def timed_state(self) -> BindingState:
+        """Other threads call this, so the times go on rising while the binding's own thread hangs."""
+        state, entered_at, began, now = self.state, self._entered_at, self.step_began, time.monotonic()
+        return replace(state, seconds_in_phase=now - entered_at, seconds_in_step=now - (began or now))
 
     def store_failed(self, error: Exception) -> float:
         """Returns how long to wait, as `source_failed` does."""
+        self.note_lag(None)  # the broker is not asked meanwhile, and the last figure is soon far too low
         self._enter(Phase.FAILING, one_line(error), logged=True)
         return self._store_backoff.note(error)
 
@@ -105,6 +113,8 @@ class Reporter:
         self, phase: Phase, reason: str | None, *, caught_up: bool = False, logged: bool = False
     ) -> None:
         changed = (phase, reason) != (self.state.phase, self.state.reason)
+        if phase is not self.state.phase:
+            self._entered_at = time.monotonic()
         self.state = replace(self.state, phase=phase, reason=reason, caught_up=caught_up)
         if changed:
             self._on_change()

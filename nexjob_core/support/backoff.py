@@ -51,11 +51,19 @@ class Backoff:
         self._longest_wait = longest_wait
         self._wait = 0.0
         self.cause: str | None = None
+        self._since = 0.0
+
+    @property
+    def failure(self) -> tuple[str, float] | None:
+        """The latest cause, and the time of day of the first failure in the row."""
+        cause = self.cause
+        return None if cause is None else (cause, self._since)
 
     def note(self, error: Exception) -> float:
         if (cause := one_line(error)) != self.cause:
             unexpected = None if isinstance(error, NexJobError) else error
             log.warning("%s failed, and will be tried again: %s", self._what, cause, exc_info=unexpected)
+        self._since = time.time() if self.cause is None else self._since
         self.cause = cause
         self._wait = min(max(self._wait * 2, 0.05), self._longest_wait)
         return self._wait

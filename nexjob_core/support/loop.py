@@ -40,6 +40,11 @@ class Loop:
     def stopping(self) -> bool:
         return self._stopped.is_set()
 
+    @property
+    def failure(self) -> tuple[str, float] | None:
+        """Why its latest step failed, and since when its steps have."""
+        return self._backoff.failure
+
     def start(self) -> None:
         self._thread.start()
 

@@ -4,14 +4,17 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple, Protocol
 
 from nexjob_core.fleet.shared import CIRCUITS, JOBS
 from nexjob_core.fleet.values import BindingState, Phase, WorkerState
 from nexjob_core.policies.breaker import Stage
-from nexjob_core.store import LIVE, Store
+from nexjob_core.store import LIVE, JobCount, Store
 from nexjob_core.telemetry.cached_query import CachedQuery
 from nexjob_core.telemetry.instruments import (
     ACTIVE,
+    ALERT,
+    ALERTS,
     CIRCUIT,
     DEPTH,
     LAG,
@@ -25,6 +28,23 @@ from nexjob_core.telemetry.instruments import (
 STORE_REST = 5.0
 
 
+class Judged(NamedTuple):
+    kind: str
+    severity: str
+    subject: str
+
+
+class Judge(Protocol):
+    """Gives the alerts, which are judged in a higher layer."""
+
+    severities: Collection[str]
+
+    def of_app(self, job_counts: list[JobCount]) -> list[Judged]: ...
+
+    def of_process(self, *, store_answers: bool) -> list[Judged]:
+        """It makes no query."""
+
+
 @dataclass(frozen=True, eq=False)
 class GaugeSource:
     """What the gauges read of one running app."""
@@ -35,9 +55,10 @@ class GaugeSource:
     """Those that the app declares. They get a depth even while they are empty."""
     queues_with_breakers: Collection[str]
     describe: Callable[[], tuple[WorkerState | None, tuple[BindingState, ...]]]
+    judge: Judge
 
 
-_sources: dict[GaugeSource, CachedQuery[Readings]] = {}
+_sources: dict[GaugeSource, CachedQuery[tuple[Readings, list[Judged]]]] = {}
 
 
 def add(source: GaugeSource) -> None:
@@ -65,11 +86,20 @@ def local() -> Readings:
 
 
 def fleet() -> Readings:
-    """The gauges that come from the store. While it is down there are none, rather than old ones."""
-    return {series: n for query in list(_sources.values()) for series, n in (query.get() or {}).items()}
+    """The gauges that come from the store. While it is down there is an alert, and no old figure."""
+    readings: Readings = {}
+    for source, query in list(_sources.items()):
+        of_store, alerts = (answer := query.get()) or ({}, [])
+        alerts = [*{*alerts, *source.judge.of_process(store_answers=answer is not None)}]
+        of_app = (("app", source.app),)
+        readings |= of_store | {Series(ALERT, (*of_app, *each._asdict().items())): 1 for each in alerts}
+        for severity in source.judge.severities:
+            count = sum(each.severity == severity for each in alerts)
+            readings[Series(ALERTS, (*of_app, ("severity", severity)))] = count
+    return readings
 
 
-def _read_store(source: GaugeSource) -> Readings:
+def _read_store(source: GaugeSource) -> tuple[Readings, list[Judged]]:
     store, app = source.store, source.app
 
     def depth(queue: str, state: str) -> Series:
@@ -85,7 +115,7 @@ def _read_store(source: GaugeSource) -> Readings:
     stages |= {queue: circuit.at(now).stage for queue, circuit in CIRCUITS.values(store, app).items()}
     for queue, stage in stages.items():
         readings |= _one_of(CIRCUIT, (("app", app), ("queue", queue)), Stage, stage)
-    return readings
+    return readings, source.judge.of_app(counts)
 
 
 def _one_of(gauge: str, labels: Labels, states: Iterable[str], present: str) -> Readings:

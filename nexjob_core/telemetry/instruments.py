@@ -47,7 +47,14 @@ ACTIVE = "nexjob.workers.active"
 TOTAL = "nexjob.workers.total"
 LAG = "nexjob.binding.lag"
 PHASE = "nexjob.binding.state"
-FLEET_GAUGES = {DEPTH: "Unfinished jobs in the whole fleet", CIRCUIT: "1 for a breaker's present state"}
+ALERT = "nexjob.alert"
+ALERTS = "nexjob.alerts"
+FLEET_GAUGES = {
+    DEPTH: "Unfinished jobs in the whole fleet",
+    CIRCUIT: "1 for a breaker's present state",
+    ALERT: "1 for each thing that needs attention",
+    ALERTS: "How many things need attention",
+}
 LOCAL_GAUGES = {
     ACTIVE: "Busy slots",
     TOTAL: "Slots",

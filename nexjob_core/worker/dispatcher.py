@@ -118,6 +118,10 @@ class Dispatcher:
         self._has_news = True
         self.loop.wake()
 
+    @property
+    def failure(self) -> tuple[str, float] | None:
+        return self._results.failure or self.loop.failure
+
     def stop_claiming(self) -> None:
         """The loop goes on, to write results and to pass on cancels for the jobs that are still running."""
         self._stopping = True

@@ -42,6 +42,10 @@ class Results:
         """Whether the last write failed. Until one works, results are written apart from claims."""
         return self._backoff.cause is not None
 
+    @property
+    def failure(self) -> tuple[str, float] | None:
+        return self._backoff.failure
+
     def due_in(self) -> float:
         is_urgent = not self._settings.batch_ack or len(self.unwritten) >= WORTH_A_WRITE
         return 0 if is_urgent and not self.is_troubled else self._next_write - time.monotonic()

@@ -70,7 +70,8 @@ class Worker:
 
     @property
     def state(self) -> WorkerState:
-        return replace(self._offer, running=self.in_flight.slots_wanted - self.in_flight.slots.waiting)
+        running = self.in_flight.slots_wanted - self.in_flight.slots.waiting
+        return replace(self._offer, running=running, failure=self.dispatcher.failure)
 
     @property
     def is_stuck(self) -> bool:

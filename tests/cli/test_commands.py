@@ -68,7 +68,7 @@ def test_status_counts_every_state_and_shows_jobs_that_no_worker_serves(project,
     assert [queue["name"] for queue in found["queues"]] == ["payments", "shop.default"]
     assert [(each["pid"], each["queues"]) for each in found["workers"]] == [(worker.pid, ["payments"])]
     assert found["unserved"] == [{"queue": "shop.default", "name": "email", "count": 1}]
-    assert "No live worker runs email in shop.default: 1 job." in project.run("status", "shop:app").stdout
+    assert "No live worker runs email: 1 job in shop.default." in project.run("status", "shop:app").stdout
 
 
 def test_jobs_list_filters(project, handles):

@@ -93,8 +93,10 @@ def test_status_shows_the_largest_tenants_and_what_holds_tenants_back(app, run):
         '"" 20',
         '"" payments open',
         "psp (per tenant) 5",
-        "The breaker of payments is half-open for jobs with no tenant.",
-        "The breaker of payments holds back 12 tenants. --json lists them all.",
+    }
+    assert {alert["title"] for alert in run(app, "status", "--json")["alerts"]} > {
+        "The breaker of payments is half-open for jobs with no tenant",
+        "The breaker of payments holds back 12 tenants",
     }
 
 

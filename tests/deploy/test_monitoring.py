@@ -9,6 +9,7 @@ import httpx
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
+from nexjob_core.admin.health import Severity
 from tests.deploy.chart import EVERYTHING, render
 from tests.deploy.tools import DEPLOY, ROOT
 from tests.kafka.harness import send
@@ -24,37 +25,25 @@ TARGETS = [target for panel in GRAFANA["panels"] for target in panel["targets"]]
 ADDED_BY_PROMETHEUS = {"namespace"}
 
 LAG, MESSAGES = "nexjob_binding_lag", "nexjob_binding_messages_total"
-DEAD, RUNS = "nexjob_jobs_dead_lettered_total", "nexjob_job_duration_milliseconds_count"
-BUSY, SLOTS = "nexjob_workers_active", "nexjob_workers_total"
-FAILING, RECEIVING = (f"nexjob_binding_state state={state}" for state in ("failing", "receiving"))
-OPEN, HALF_OPEN, CLOSED = (f"nexjob_circuit_state state={state}" for state in ("open", "half-open", "closed"))
-DUE, RUNNING, WAITING, SCHEDULED = (
-    f"nexjob_queue_depth state={state}" for state in ("enqueued", "processing", "waiting", "scheduled")
+RUNS, BUSY, JUDGED = "nexjob_job_duration_milliseconds_count", "nexjob_workers_active", "nexjob_alerts"
+CRITICAL, WARNING, NOTICE = (f"nexjob_alert kind=gap severity={each}" for each in Severity)
+DUE, WAITING, SCHEDULED = (
+    f"nexjob_queue_depth state={each}" for each in ("enqueued", "waiting", "scheduled")
 )
 
 # Two hours, a sample a minute, in promtool's notation. Each alert is looked at when they end.
 ALERT_CASES = [
-    ("NexJobLag", True, {LAG: "6000x120", f"{LAG} instance=2": "6000x120"}),
-    ("NexJobLag", False, {LAG: "0x115 50000x4"}),
-    ("NexJobDeadLetters", True, {DEAD: "0x115 1x4"}),
-    ("NexJobDeadLetters", True, {DEAD: "_x115 1x5"}),
-    ("NexJobDeadLetters", False, {DEAD: "0x60 7x59"}),
-    ("NexJobDeadLetters", False, {DEAD: "7x103 stale _ 7x14"}),
+    ("NexJobCritical", True, {CRITICAL: "_x110 1x10", f"{CRITICAL} instance=2": "_x110 1x10"}),
+    ("NexJobCritical", True, {CRITICAL: "1x118 stale", f"{CRITICAL} instance=2": "_x118 1x2"}),  # a rollout
+    ("NexJobCritical", False, {CRITICAL: "_x119 1x1"}),
+    ("NexJobCritical", False, {CRITICAL: "1x110 stale", WARNING: "1x120"}),
+    ("NexJobWarning", True, {WARNING: "_x100 1x20"}),
+    ("NexJobWarning", False, {WARNING: "_x110 1x10", NOTICE: "1x120"}),
+    ("NexJobNotReporting", True, {JUDGED: "0x100 stale"}),
+    ("NexJobNotReporting", False, {JUDGED: "0x100 stale", f"{JUDGED} instance=2": "_x100 0x20"}),
     ("NexJobBindingSilent", True, {MESSAGES: "0+5x55 275x64"}),
     ("NexJobBindingSilent", False, {MESSAGES: "0+5x70 350x49"}),
     ("NexJobBindingSilent", False, {MESSAGES: "0x120", f"{MESSAGES} instance=2": "0+1x120"}),
-    ("NexJobBindingFailing", True, {FAILING: "0x110 1x9", f"{FAILING} instance=2": "0x120"}),
-    ("NexJobBindingFailing", False, {FAILING: "0x117 1x2", RECEIVING: "1x117 0x2"}),
-    ("NexJobBindingStopped", True, {RECEIVING: "1x100 stale"}),
-    ("NexJobBindingStopped", False, {RECEIVING: "1x100 stale", f"{RECEIVING} instance=2": "_x100 1x20"}),
-    ("NexJobBreakerOpen", True, {OPEN: "0x110 1x6 0 1x1", HALF_OPEN: "0x117 1 0x1"}),
-    ("NexJobBreakerOpen", False, {OPEN: "0x120", CLOSED: "1x120"}),
-    ("NexJobQueueStalled", True, {DUE: "9x120", RUNNING: "0x120"}),
-    ("NexJobQueueStalled", False, {DUE: "9x120", RUNNING: "1x120"}),
-    ("NexJobQueueStalled", False, {DUE: "9x120", RUNNING: "0x120", RUNS: "0+1x120"}),
-    ("NexJobQueueStalled", False, {DUE: "0x120", SCHEDULED: "9x120"}),
-    ("NexJobStoreDown", True, {SLOTS: "32x120", DUE: "0x110 stale"}),
-    ("NexJobStoreDown", False, {SLOTS: "32x120", DUE: "0x120"}),
 ]
 
 # The slots that KEDA asks for, given the gauges.
@@ -167,10 +156,11 @@ def test_every_metric_label_and_state_that_is_named_is_one_that_a_process_report
     """
     app = project.write(source, f"sqlite:///{tmp_path}/jobs.db")
     send(kafka.servers, topic, ["order"])
+    app.pause_queue("shop.default")  # so that there is an alert
     project.start("run", "shop:app", "--monitor", address)
     wait_for_counts(app, succeeded=1)
     reported = wait_until(
-        lambda: {LAG, RUNS} <= (found := scrape(address)).keys() and found, what="the metrics"
+        lambda: {LAG, RUNS, "nexjob_alert"} <= (found := scrape(address)).keys() and found, what="the metrics"
     )
 
     for query, text in [

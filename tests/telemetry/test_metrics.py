@@ -131,7 +131,7 @@ def test_gauges_show_bindings_slots_depth_and_circuits(app, sdk, monkeypatch):
             assert states("nexjob.queue.depth", queue="shop.default") == empty | {"processing": 4}
             assert states("nexjob.queue.depth", queue="payments") == empty | {"scheduled": 1}
             assert states("nexjob.queue.depth", queue="mail") == empty
-            assert runtime.why_unready() == []
+            assert runtime.alerts() == []
         finally:
             release.set()
     assert sdk.value("nexjob.workers.total") is None
@@ -142,9 +142,9 @@ def test_a_binding_that_is_not_consuming_is_unready_and_a_paused_one_is_ready(ap
     trigger.status = lambda: source.SourceStatus(ready=False, problem="No route to the broker.")
     app.bind(trigger, "book")
     with app.running(workers=False) as runtime:
-        wait_until(lambda: runtime.why_unready() == ["The binding orders is failing."])
+        wait_until(lambda: [each.title for each in runtime.alerts()] == ["The binding orders is failing"])
         app.store.put([PAUSED_BINDINGS.put(app.name, "orders", Flag())])
-        wait_until(lambda: runtime.why_unready() == [])
+        wait_until(lambda: runtime.alerts() == [])
 
 
 def test_many_scrapes_are_one_question_to_the_store_also_while_it_hangs():

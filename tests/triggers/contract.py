@@ -182,7 +182,7 @@ class TriggerContract:
     def test_the_doctor_takes_nothing_and_then_bodies_and_headers_arrive_verbatim(self, shop, channel):
         headers = {"type": "order é", "traceparent": "00-abc-def-01"} if channel.has_headers else {}
         channel.send([Sent(body, headers=headers) for body in channel.bodies])
-        assert "All is well." in shop.run("doctor").stdout
+        assert "The set-up is sound." in shop.run("doctor", options=["--setup-only"]).stdout
         shop.drain()
         received = shop.received()
         assert [message["body"] for message in received] == list(channel.bodies)

@@ -24,9 +24,11 @@ def steer_queue(request: PageRequest) -> Response:
 
 def steer_binding(request: PageRequest) -> Response:
     def act(operator: Operator, verb: str, name: str) -> str:
+        if verb == "acknowledge":
+            return operator.acknowledge_gaps(name)
         return operator.set_binding_paused(name, verb == "pause")
 
-    return _steer(request, act, "pause", "resume")
+    return _steer(request, act, "pause", "resume", "acknowledge")
 
 
 def forget(request: PageRequest) -> Response:

@@ -23,6 +23,7 @@ class Placement(Struct):
     cursors: list[Cursor] = field(default_factory=list)
     positions: list[Position] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)
+    lost: int = 0
     unanswered: str | None = None
     """Why some partitions were left out, to be placed later."""
     faults: dict[Partition, str | None] = field(default_factory=dict)
@@ -135,6 +136,8 @@ class Placer:
             if fault := self._fault(bookmark, partition, topic):
                 placement.faults[partition] = fault
             else:
+                if same_id(bookmark.topic_id, topic.id):
+                    placement.lost += max(beginning - bookmark.offset, 0)
                 cursor.bookmark, lost = _fit(bookmark, partition, topic.id, beginning)
                 cursor.bookmark.cluster_id = topic.cluster_id or bookmark.cluster_id
                 placement.cursors.append(cursor)

@@ -204,7 +204,9 @@ class KafkaSource(Source):
         # The last owner may have died between storing a position and committing it.
         unstored = set(positions)
         self._group.commit(_offsets([cursor for cursor in cursors if cursor.position not in unstored]))
-        return Received(positions=positions, gaps=placement.gaps, receipt=_offsets(cursors))
+        return Received(
+            positions=positions, gaps=placement.gaps, receipt=_offsets(cursors), lost=placement.lost
+        )
 
     def _hand_over(self, reader: Reader, max_count: int, max_bytes: int) -> Received:
         if failure := reader.failure():

@@ -1,0 +1,126 @@
+"""Judges bindings, and the gaps that they have had."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from nexjob_core.admin.health.alerts import Alert, AlertKind, Severity, gravest_first
+from nexjob_core.admin.health.evidence import Evidence
+from nexjob_core.admin.overview import BindingOverview
+from nexjob_core.fleet.gaps import gaps_text
+from nexjob_core.fleet.presence import Presence
+from nexjob_core.fleet.values import BindingState, Kind, Phase
+
+SLOW_START = 120.0
+LONGEST_STEP = 120.0
+"""A trigger that has been in one call for this long is hanging."""
+MOST_LAG = 10_000
+
+_CHECK = "Its trigger keeps trying. To check the broker and the store, run: nexjob doctor"
+
+Report = tuple[BindingState, float]
+"""A trigger's state, and when it said so."""
+
+
+def judge_trigger(state: BindingState, said_at: float) -> Alert | None:
+    """Why a binding takes no messages in one process, unless it is meant not to."""
+    name, reason, since = state.name, state.reason or "", _since(state, said_at)
+    if state.phase is Phase.FAILING:
+        title = f"The binding {name} is failing"
+        return Alert(AlertKind.BINDING_FAILING, Severity.CRITICAL, name, title, reason, since, _CHECK)
+    if state.phase is Phase.STARTING:
+        is_slow = (state.seconds_in_phase or 0) >= SLOW_START
+        severity, step = (Severity.CRITICAL, _CHECK) if is_slow else (Severity.NOTICE, "Wait.")
+        return Alert(
+            AlertKind.BINDING_STARTING, severity, name, f"The binding {name} is starting", reason, since, step
+        )
+    if state.seconds_in_step >= LONGEST_STEP:
+        return Alert(
+            AlertKind.BINDING_FAILING,
+            Severity.CRITICAL,
+            name,
+            f"The binding {name} is hanging",
+            "A call to its broker or to the store has not returned.",
+            said_at - state.seconds_in_step,
+            "Restart its process.",
+        )
+    return None
+
+
+def judge_bindings(evidence: Evidence) -> Iterator[Alert]:
+    for name, gap in evidence.gaps.items():
+        yield Alert(
+            AlertKind.GAP,
+            Severity.CRITICAL,
+            name,
+            f"The binding {name} has had {gaps_text(gap)}",
+            gap.text,
+            gap.since,
+            "Have the sender make up for what was lost. Then run: nexjob bindings acknowledge",
+        )
+    reports = defaultdict[str, list[Report]](list)
+    for process, _, age in evidence.beats.values():
+        for state in process.bindings if age <= process.timeout else ():
+            reports[state.name].append((state, evidence.now - age))
+    for binding in evidence.overview.bindings:
+        if binding.state != Presence.REMOVED:
+            yield from _judge(binding, reports[binding.name], evidence)
+
+
+def _judge(binding: BindingOverview, reports: list[Report], evidence: Evidence) -> Iterator[Alert]:
+    name = binding.name
+    yield from gravest_first(filter(None, (judge_trigger(*report) for report in reports)))[:1]
+    held = next((report for report in reports if report[0].phase is Phase.PAUSED), None)
+    title = f"The binding {name} is paused"
+    if binding.paused:
+        since, step = evidence.bindings_paused_at.get(name), "Run: nexjob bindings resume"
+        yield Alert(
+            AlertKind.BINDING_PAUSED, Severity.WARNING, name, title, "It was paused by hand.", since, step
+        )
+    elif held:
+        step = "It goes on as its jobs finish. If that is too slow, add workers."
+        yield Alert(
+            AlertKind.BINDING_PAUSED, Severity.WARNING, name, title, held[0].reason or "", _since(*held), step
+        )
+    if all(state.phase is Phase.STANDBY for state, _ in reports):
+        yield _stopped(binding, evidence)
+    if (binding.lag or 0) > MOST_LAG:
+        yield Alert(
+            AlertKind.BINDING_BEHIND,
+            Severity.WARNING,
+            name,
+            f"The binding {name} is {binding.lag:,} messages behind",
+            f"It stores {binding.rate:,.0f} a second.",
+            None,
+            "If the lag does not fall and the binding is not paused, add triggers.",
+        )
+    remarks = (state.reason for state, _ in reports if state.phase is Phase.RECEIVING and state.reason)
+    if remark := next(remarks, None):
+        title, step = f"The binding {name} has something to report", "It goes on receiving meanwhile."
+        yield Alert(AlertKind.BINDING_REMARK, Severity.WARNING, name, title, remark, None, step)
+
+
+def _stopped(binding: BindingOverview, evidence: Evidence) -> Alert:
+    name = binding.name
+    last_words = [
+        evidence.now - age
+        for process, _, age in evidence.beats.values()
+        if age > process.timeout and any(state.name == name for state in process.bindings)
+    ]
+    has_run = bool(name in evidence.bindings_started or last_words or binding.triggers)
+    return Alert(
+        AlertKind.BINDING_STOPPED,
+        Severity.CRITICAL if has_run and not binding.paused else Severity.WARNING,
+        name,
+        f"The binding {name} is stopped",
+        "Its triggers all stand by for one that has gone."
+        if binding.triggers
+        else "No live process runs its trigger."
+        if has_run
+        else "No trigger has run it yet.",
+        max(last_words, default=evidence.stopped_at.get((Kind.BINDING, name))),
+        "Start a trigger." + " If it is gone for good, run: nexjob bindings forget" * has_run,
+    )
+
+
+def _since(state: BindingState, said_at: float) -> float | None:
+    return None if state.seconds_in_phase is None else said_at - state.seconds_in_phase

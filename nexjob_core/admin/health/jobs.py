@@ -1,0 +1,176 @@
+"""Judges queues, schedules, failures and outbound messages."""
+
+from collections.abc import Iterator
+
+from nexjob_core.admin.health.alerts import Alert, AlertKind, Severity
+from nexjob_core.admin.health.evidence import STALL, Evidence
+from nexjob_core.admin.overview import QueueOverview
+from nexjob_core.admin.tenants import MOST_TENANTS, tenant_label
+from nexjob_core.fleet.values import Kind
+from nexjob_core.jobs.outbound import sender_name
+from nexjob_core.policies.breaker import Circuit, Stage
+from nexjob_core.store import LIVE, JobRow, State
+from nexjob_core.support.text import counted
+
+LATE_OCCURRENCE = 60.0
+"""How long after its time an occurrence may be left unfired by a live worker."""
+
+_NOT_LOOKED_UP = "", None
+
+
+def judge_queues(evidence: Evidence) -> Iterator[Alert]:
+    for queue in evidence.overview.queues:
+        name, unfinished = queue.name, sum(queue.jobs[state] for state in LIVE)
+        if queue.removed and not unfinished:
+            continue
+        waiting = f"It has {counted(unfinished, 'unfinished job')}."
+        if queue.paused:
+            title, step = f"The queue {name} is paused", "Run: nexjob queues resume"
+            yield Alert(
+                AlertKind.QUEUE_PAUSED,
+                Severity.WARNING,
+                name,
+                title,
+                waiting,
+                evidence.queues_paused_at,
+                step,
+            )
+        if queue.breaker not in (None, Stage.CLOSED):
+            yield _breaker(queue, waiting, evidence)
+        if job := evidence.stalled.get(name):
+            yield _stalled(queue, job, evidence)
+    for name, breakers in evidence.tenant_breakers.items():
+        if breakers:
+            yield Alert(
+                AlertKind.TENANTS_HELD,
+                Severity.WARNING,
+                name,
+                f"The breaker of {name} holds back {counted(len(breakers), 'tenant')}",
+                ", ".join(tenant_label(each.tenant) for each in breakers[:MOST_TENANTS]),
+                None,
+                "Each closes by itself once its jobs succeed. To close them now, run: nexjob queues reset",
+            )
+    yield from _unserved(evidence)
+
+
+def judge_schedules(evidence: Evidence) -> Iterator[Alert]:
+    for name, due, has_worker, paused_at in evidence.schedules:
+        if paused_at is not None:
+            title, cause = f"The schedule {name} is paused", "Its occurrences are skipped."
+            step = "Run: nexjob schedules resume"
+            yield Alert(AlertKind.SCHEDULE_PAUSED, Severity.WARNING, name, title, cause, paused_at, step)
+        elif due is not None and not has_worker:
+            is_missed = due <= evidence.now
+            yield Alert(
+                AlertKind.SCHEDULE_STOPPED,
+                Severity.CRITICAL if is_missed else Severity.WARNING,
+                name,
+                f"The schedule {name} has stopped",
+                f"No live worker declares it, so it {'has missed an' if is_missed else 'will miss its next'} "
+                "occurrence.",
+                due if is_missed else evidence.stopped_at.get((Kind.SCHEDULE, name)),
+                "Start a worker. If it is gone for good, run: nexjob forget",
+            )
+        elif due is not None and evidence.now - due > LATE_OCCURRENCE:
+            title, cause = f"The schedule {name} has stopped", "A worker declares it, and has not fired it."
+            step = "See the worker's log for the error."
+            yield Alert(AlertKind.SCHEDULE_STOPPED, Severity.CRITICAL, name, title, cause, due, step)
+
+
+def judge_failures(evidence: Evidence) -> Iterator[Alert]:
+    for sender, count in evidence.failures.unsent.items():
+        connector = sender.removeprefix(sender_name(""))
+        error, since = evidence.failures.errors.get(sender, _NOT_LOOKED_UP)
+        yield Alert(
+            AlertKind.DESTINATION_FAILING,
+            Severity.CRITICAL,
+            connector,
+            f"{counted(count, 'message')} could not be sent to {connector}",
+            error,
+            since,
+            "They are kept, and sent again until it works. To check the broker, run: nexjob doctor",
+            {"name": sender},
+        )
+    if held := evidence.overview.held_keys:
+        yield Alert(
+            AlertKind.KEYS_HELD,
+            Severity.WARNING,
+            "",
+            f"Failed jobs hold {counted(held, 'key')}",
+            "No later job of a held key runs.",
+            evidence.first_holder.finished_at if evidence.first_holder else None,
+            "Retry or cancel them. Run: nexjob jobs list --holding",
+        )
+    for group in evidence.failures.groups:
+        counts = (("failed", group.failed), ("retrying", group.retrying))
+        error, since = evidence.failures.errors.get(group.cause, _NOT_LOOKED_UP)
+        first, *others = (name for name, _ in group.names.most_common())
+        where = f"{first} and {counted(len(others), 'other')}" if others else first
+        yield Alert(
+            AlertKind.JOBS_FAILED if group.failed else AlertKind.JOBS_RETRYING,
+            Severity.WARNING if group.failed else Severity.NOTICE,
+            first,
+            f"{', '.join(f'{count:,} {state}' for state, count in counts if count)} in {where}",
+            error,
+            since,
+            f"Mend the cause. Then run: nexjob jobs retry --cause {group.cause}"
+            if group.failed
+            else "They are tried again by themselves.",
+            {"cause": group.cause},
+        )
+
+
+def _breaker(queue: QueueOverview, waiting: str, evidence: Evidence) -> Alert:
+    name, circuit = queue.name, evidence.circuits.get(queue.name, Circuit())
+    return Alert(
+        AlertKind.BREAKER_OPEN,
+        Severity.NOTICE if queue.breaker is Stage.RECOVERING else Severity.CRITICAL,
+        name,
+        f"The breaker of {name} is {queue.breaker}"
+        + " for jobs with no tenant" * (name in evidence.tenant_breakers),
+        circuit.error or waiting,
+        circuit.opened_at,
+        "Mend what its jobs call, and it closes by itself. To close it now, run: nexjob queues reset",
+    )
+
+
+def _stalled(queue: QueueOverview, job: JobRow, evidence: Evidence) -> Alert:
+    workers = [beat.value.worker for beat in evidence.beats.values() if beat.age <= beat.value.timeout]
+    has_room = any(w and w.serves(job.queue, job.name) and w.running < w.concurrency for w in workers)
+    # Long jobs look the same as hanging ones, so with any running it is no more than a warning.
+    is_idle = has_room and not queue.jobs[State.PROCESSING]
+    return Alert(
+        AlertKind.QUEUE_STALLED,
+        Severity.CRITICAL if is_idle else Severity.WARNING,
+        queue.name,
+        f"The queue {queue.name} has stalled",
+        f"It has {counted(queue.jobs[State.ENQUEUED], 'job')} due, and none has ended in {STALL / 60:.0f} "
+        f"minutes. {'A worker has free slots.' if is_idle else 'They wait for jobs that are running.'}",
+        job.run_at,
+        "See the workers' logs, and whether a throttle has a permit free."
+        if is_idle
+        else "Add workers, or cancel what hangs. Run: nexjob jobs list --state processing",
+    )
+
+
+def _unserved(evidence: Evidence) -> Iterator[Alert]:
+    has_workers = any(not worker.silent for worker in evidence.overview.workers)
+    for each in sorted(evidence.overview.unserved, key=lambda each: -each.count):
+        oldest = evidence.oldest_unserved.get(job_type := (each.queue, each.name))
+        times = filter(
+            None, [oldest.created_at if oldest else None, evidence.stopped_at.get((Kind.JOB, each.name))]
+        )
+        is_due = oldest is not None or job_type not in evidence.future_only
+        yield Alert(
+            AlertKind.JOBS_UNSERVED,
+            Severity.CRITICAL if is_due else Severity.WARNING,
+            each.name,
+            f"No live worker runs {each.name}",
+            f"{counted(each.count, 'job')} in {each.queue}{'' if is_due else ', for later'}.",
+            max(times, default=None),
+            "Start a worker that has the job and serves its queue. If the job was renamed, list its old name "
+            "in aliases=. If it is gone for good, run: nexjob jobs cancel"
+            if has_workers
+            else "Start a worker.",
+            {"name": each.name, "queue": each.queue},
+        )
