@@ -127,7 +127,7 @@ def reset_tenants_breaker(
 
 
 def _has_opened_since(circuit: Circuit, moment: float | None) -> bool:
-    return moment is not None and circuit.wait > 0 and circuit.until - circuit.wait > moment
+    return moment is not None and (circuit.opened_at or 0) > moment
 
 
 def _outcome(store: Store, circuits: list[Circuit]) -> str:

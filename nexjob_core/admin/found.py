@@ -8,7 +8,7 @@ from functools import partial
 from itertools import islice
 from typing import Self
 
-from nexjob_core.admin import actions
+from nexjob_core.admin import actions, effects
 from nexjob_core.admin.actions import Action, Agreed, Done
 from nexjob_core.admin.filters import MOST_DESCRIBED
 from nexjob_core.admin.found_job import DetailsReader, FoundJob
@@ -88,6 +88,9 @@ class FoundJobs:
 
     # The rest is for the commands and the dashboard.
 
+    def asked_to_stop(self, jobs: list[JobRow]) -> set[int]:
+        return actions.asked_to_stop(self._store, self.selection.app, jobs)
+
     def pages(self) -> Iterator[list[JobRow]]:
         selection = self.selection.so_far(self._store) if self._oldest_first else self.selection
         return selection.first(self._store, self._limit, newest_first=not self._oldest_first)
@@ -97,6 +100,19 @@ class FoundJobs:
         now = self._store.info().now
         counted = replace(self, selection=self.selection.as_of(now)).perform(action, dry_run=True)
         return Agreed(now, counted.taken + counted.stopping)
+
+    def consequences(self, action: Action) -> list[str]:
+        """What else would follow from the action, in sentences."""
+        selection = self.selection
+        if self._limit is not None:
+            parts = (
+                part.first(self._store, self._limit, newest_first=True) for part in action.narrowed(selection)
+            )
+            oldest = min((page[-1].id for pages in parts for page in pages), default=1)
+            selection = replace(selection, above=oldest - 1)
+        return effects.consequences(
+            self._store, action, selection, effects.sample(self._store, action, selection)
+        )
 
     def left_in_back_off(self) -> int:
         """How many jobs in back-off would match, if it were not for the filters that ask how a job ended."""

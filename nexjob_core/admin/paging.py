@@ -5,6 +5,7 @@ finds where to begin, and the paging stops once it has left the period.
 """
 
 from collections.abc import Iterator
+from itertools import takewhile
 
 from msgspec.structs import replace
 
@@ -18,18 +19,20 @@ DISORDER = 10.0
 
 
 def matching(
-    store: Store, where: Where, *, newest_first: bool, size: int, below: int | None = None
+    store: Store, where: Where, *, newest_first: bool, size: int, below: int | None = None, above: int = 0
 ) -> Iterator[JobRow]:
-    """In order of id, and only those with an id `below` that one. The first query asks for `size` jobs."""
+    """In order of id, and only those between the ids `above` and `below`. It first asks for `size` jobs."""
     if where.ids is not None:
-        ids = sorted({id for id in where.ids if below is None or id < below}, reverse=newest_first)
+        ids = sorted(
+            {id for id in where.ids if above < id and (below is None or id < below)}, reverse=newest_first
+        )
         for start in range(0, len(ids), PAGE):
             some = replace(where, ids=tuple(ids[start : start + PAGE]))
             yield from store.find(some, limit=PAGE, newest_first=newest_first)
     elif newest_first:
-        yield from _backwards(store, where, size, below)
+        yield from takewhile(lambda job: job.id > above, _backwards(store, where, size, below))
     else:
-        yield from _forwards(store, where, size, below)
+        yield from _forwards(store, where, size, below, above)
 
 
 def newest_job(store: Store, app: str) -> JobRow | None:
@@ -41,10 +44,10 @@ def has_few_jobs(where: Where) -> bool:
     return any(each is not None for each in (where.ids, where.key, where.broker_ref, where.follows))
 
 
-def _forwards(store: Store, where: Where, size: int, below: int | None) -> Iterator[JobRow]:
-    after, until = None, where.until
+def _forwards(store: Store, where: Where, size: int, below: int | None, above: int) -> Iterator[JobRow]:
+    after, until = above or None, where.until
     if where.since is not None and not has_few_jobs(where):
-        after, _ = _ids_around(store, where.app, where.since - DISORDER)
+        after = max(above, _ids_around(store, where.app, where.since - DISORDER)[0])
     for page in _pages(store, replace(where, until=None), size, after, newest_first=False):
         within = [job for job in page if below is None or job.id < below]
         yield from (job for job in within if until is None or job.created_at < until)

@@ -17,15 +17,19 @@ MOST_AT_ONE_OFFSET = 10_000
 BODIES_AT_ONCE = 200
 BYTES_AT_ONCE = 4 * 2**20
 
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_UNITS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
 
 def moment(text: str, what: str, now: float, zone: tzinfo | None = None) -> float:
-    """An age is counted back from `now`. A time with no zone is in `zone`, or else local."""
-    if age := re.fullmatch(r"(\d{1,5})([smhd])", text):
+    """An age is counted back from `now`. A time with no zone is in `zone`, or else local.
+
+    It takes both as the dashboard shows them: `5 min ago`, and `2025-03-01 09:00:00 UTC`.
+    """
+    typed = " ".join(text.split())
+    if age := re.fullmatch(r"(\d{1,5}) ?(s|m|min|h|d)(?: ago)?", typed):
         return max(now - int(age[1]) * _UNITS[age[2]], 0.0)
     try:
-        parsed = datetime.fromisoformat(text)
+        parsed = datetime.fromisoformat(re.sub(r" ?UTC$", "+00:00", typed))
         return parsed.replace(tzinfo=parsed.tzinfo or zone).timestamp()
     except (ValueError, OverflowError):
         raise ConfigError(f"{what} takes {A_TIME}, not {text!r:.80}.") from None

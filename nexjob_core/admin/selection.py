@@ -27,6 +27,8 @@ class Selection:
     """Whether the operator has named the jobs, as opposed to a filter that came to a list of ids."""
     below: int | None = None
     """Leaves out the jobs from this id on."""
+    above: int = 0
+    """Leaves out the jobs up to this id."""
 
     @property
     def app(self) -> str:
@@ -51,7 +53,7 @@ class Selection:
         return replace(self, below=last.id + 1 if last else 0)
 
     def count(self, store: Store, limit: int | None = None) -> int:
-        unsearchable = (self.source, self.below, self.where.ids, limit)
+        unsearchable = (self.source, self.below, self.above or None, self.where.ids, limit)
         if any(each is not None for each in unsearchable):
             return sum(map(len, self.first(store, limit, newest_first=True)))
         return sum(_count(store, where) for where in self.wheres)
@@ -67,13 +69,18 @@ class Selection:
     def newest(self, store: Store, limit: int) -> list[JobRow]:
         return [job for page in self.first(store, limit, newest_first=True) for job in page]
 
+    def oldest(self, store: Store, limit: int) -> list[JobRow]:
+        return [job for page in self.first(store, limit, newest_first=False) for job in page]
+
     def pages(
         self, store: Store, *, newest_first: bool = False, size: int | None = None
     ) -> Iterator[list[JobRow]]:
         """In order of id. A page may be short or empty, and more may still follow."""
         size = size if size and size < 2 * paging.PAGE else paging.PAGE  # 1,001 jobs take one query
         each = [
-            paging.matching(store, where, newest_first=newest_first, size=size, below=self.below)
+            paging.matching(
+                store, where, newest_first=newest_first, size=size, below=self.below, above=self.above
+            )
             for where in self._searches(store)
         ]
         jobs = heapq.merge(*each, key=attrgetter("id"), reverse=newest_first)

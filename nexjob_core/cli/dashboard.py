@@ -68,7 +68,7 @@ def serving(
         apps,
         host=host or _variable("HOST") or HOST,
         port=_port() if port is None else port,
-        password=os.environ.get("NEXJOB_DASHBOARD_PASSWORD") or None,
+        password=_password(),
         read_only=read_only or _read_only(),
         hosts=hosts or _variable("HOSTS").replace(",", " ").split(),
     ) as url:
@@ -81,6 +81,13 @@ def serving(
 
 def _variable(name: str) -> str:
     return os.environ.get(f"NEXJOB_DASHBOARD_{name}", "").strip()
+
+
+def _password() -> str | None:
+    password = os.environ.get("NEXJOB_DASHBOARD_PASSWORD")
+    if password is not None and not password.strip():  # as when a secret was never filled in
+        raise ConfigError("NEXJOB_DASHBOARD_PASSWORD is empty. Set a password, or unset it to have none.")
+    return password
 
 
 def _port() -> int:

@@ -19,7 +19,7 @@ LONGEST_BODY = 4000
 LONGEST_KEY = 200
 
 
-def print_rows(jobs: list[JobRow]) -> None:
+def print_rows(jobs: list[JobRow], stopping: set[int]) -> None:
     has_tenants = any(job.tenant is not None for job in jobs)
     print_table(
         ["id", "job", "queue", *["tenant"] * has_tenants, "state", "attempts", "key", "stored"],
@@ -29,7 +29,7 @@ def print_rows(jobs: list[JobRow]) -> None:
                 job.name,
                 job.queue,
                 *[_tenant(job)] * has_tenants,
-                state_text(job.state),
+                state_text(job.state) + ", asked to stop" * (job.id in stopping),
                 job.attempt,
                 job.key and key_text(job.key[:LONGEST_KEY]) + "…" * (len(job.key) > LONGEST_KEY),
                 local_time(job.created_at),
@@ -39,10 +39,11 @@ def print_rows(jobs: list[JobRow]) -> None:
     )
 
 
-def print_details(details: JobDetails) -> None:
+def print_details(details: JobDetails, is_stopping: bool = False) -> None:
     job, body, notes = details.job, details.body, read_notes(details.progress)
     envelope, trace = message_envelope(details.envelope), trace_of(details.envelope)
     facts: list[tuple[str, object]] = [
+        ("cancel", "it has been asked to stop, and may yet finish" if is_stopping else None),
         ("queue", job.queue),
         ("tenant", _tenant(job)),
         ("attempts", job.attempt),
@@ -89,14 +90,14 @@ def print_details(details: JobDetails) -> None:
         _print_attempt(attempt)
 
 
-def row_json(job: JobRow) -> dict[str, Any]:
+def row_json(job: JobRow, is_stopping: bool) -> dict[str, Any]:
     fields = _with_times(msgspec.structs.asdict(job))
-    return {**fields, "key": None if job.key is None else key_text(job.key)}
+    return {**fields, "key": None if job.key is None else key_text(job.key), "stopping": is_stopping}
 
 
-def details_json(details: JobDetails) -> dict[str, Any]:
+def details_json(details: JobDetails, is_stopping: bool = False) -> dict[str, Any]:
     """Bytes are shown as text, with escapes where they are not UTF-8."""
-    fields = row_json(details.job)
+    fields = row_json(details.job, is_stopping)
     fields |= {"body": _readable(details.body), "trimmed": details.trimmed, "parents": details.parents}
     fields["progress"] = msgspec.structs.asdict(read_notes(details.progress))
     if trace := trace_of(details.envelope):

@@ -28,10 +28,11 @@ Limit = Annotated[int | None, typer.Option(min=1, help="The most to take.")]
 def list_jobs(
     jobs: FoundJobs,
     limit: Annotated[int, typer.Option(min=1, max=10**9, help="The most to show.")] = 50,
+    oldest_first: Annotated[bool, typer.Option("--oldest-first", help="Begin with the oldest.")] = False,
     json: Json = False,
 ) -> None:
     """List jobs, newest first."""
-    seen = 0
+    seen, jobs = 0, jobs.oldest_first() if oldest_first else jobs
 
     def pages() -> Iterator[list[JobRow]]:
         nonlocal seen
@@ -40,10 +41,11 @@ def list_jobs(
             yield page
 
     if json:
-        print_json_list(row_json(job) for page in pages() for job in page)
+        marked = ((page, jobs.asked_to_stop(page)) for page in pages())
+        print_json_list(row_json(job, job.id in stopping) for page, stopping in marked for job in page)
     else:
         for page in filter(None, pages()):
-            print_rows(page)
+            print_rows(page, jobs.asked_to_stop(page))
         if not seen:
             print("No job matches.")
     if seen > limit:
@@ -63,12 +65,13 @@ def show(
     found = app.store.details(app.name, ids)
     if not found:
         raise ConfigError(f"{app.name} has no job {ids[0]}.")
+    is_stopping = bool(actions.asked_to_stop(app.store, app.name, [found[0].job]))
     if body:
         sys.stdout.buffer.write(found[0].body or b"")
     elif json:
-        print_json(details_json(found[0]))
+        print_json(details_json(found[0], is_stopping))
     else:
-        print_details(found[0])
+        print_details(found[0], is_stopping)
 
 
 @commands.command()
@@ -133,7 +136,8 @@ def delete(
     jobs = _limited(jobs, limit)
     agreed = None if yes or dry_run else jobs.proposal(actions.DELETE)
     if agreed and agreed.jobs:
-        typer.confirm(f"Delete {counted(agreed.jobs, 'job')} for good?", abort=True)
+        question = f"Delete {counted(agreed.jobs, 'job')} for good?"
+        typer.confirm(" ".join([question, *jobs.consequences(actions.DELETE)]), abort=True)
     done = jobs.perform(actions.DELETE, dry_run, agreed=agreed)
     _report(actions.DELETE, done, dry_run, json)
     _complain(actions.DELETE, done, dry_run)

@@ -14,7 +14,9 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
+from nexjob_core.dashboard.guesses import Guesses
 from nexjob_core.errors import ConfigError
+from nexjob_core.support.text import counted
 
 Authorize = Callable[[Request], bool | Awaitable[bool]]
 User = Callable[[Request], str | Awaitable[str | None] | None]
@@ -39,10 +41,12 @@ class Access:
         hosts: Sequence[str],
         user: User | None,
     ) -> None:
-        if password == "" or (password is None and authorize is None):
+        if password is not None and not password.strip():
+            raise ConfigError("The dashboard's password= is empty. Give it one, or only authorize=.")
+        if password is None and authorize is None:
             raise ConfigError(
-                "The dashboard shows every message and can delete jobs. Give it a password= that is not "
-                "empty, or authorize=, a function of the request."
+                "The dashboard shows every message and can delete jobs. Give it a password=, "
+                "or authorize=, a function of the request."
             )
         if user is not None and not callable(user):
             raise ConfigError(
@@ -50,6 +54,7 @@ class Access:
             )
         self._user = user
         self._password = None if password is None else password.encode(errors="surrogateescape")
+        self._guesses = None if self._password is None else Guesses(self._password)
         self._authorize = authorize
         self._hosts = ["localhost", *map(_name_of, [hosts] if isinstance(hosts, str) else hosts)]
         self.read_only = read_only
@@ -58,11 +63,8 @@ class Access:
         if not self._is_our_name(_name_of(request.headers.get("host", ""))):
             cure = "Add it with --allow-host, NEXJOB_DASHBOARD_HOSTS or hosts=."
             return PlainTextResponse(f"The dashboard does not answer to this host name. {cure}", 400)
-        if self._password is not None and not compare_digest(_login_of(request)[1], self._password):
-            challenge = {"www-authenticate": 'Basic realm="NexJob", charset="UTF-8"'}
-            return PlainTextResponse(
-                "Give the dashboard's password, and your own name as the user.", 401, challenge
-            )
+        if refusal := self._for_password(request):
+            return refusal
         # Only True will do, so that a hook which returns a response to refuse with lets nobody in.
         if self._authorize is not None and await _ask(self._authorize, request) is not True:
             return PlainTextResponse("You may not do this here.", 403)
@@ -71,6 +73,11 @@ class Access:
         if request.method == "POST" and not _is_from_our_page(request):
             return PlainTextResponse("Actions are taken only from the dashboard's own pages.", 403)
         return None
+
+    def welcome(self, request: Request, response: Response) -> None:
+        """For the response to a request that was not refused."""
+        if self._guesses:
+            self._guesses.remember(request, response)
 
     async def user_of(self, request: Request) -> str:
         """The name for the audit trail. That which comes with the password is only what the person typed."""
@@ -84,6 +91,21 @@ class Access:
         # Someone who fills in both fields with the password must not leave it on record.
         is_name = typed and typed != self._password
         return typed.decode(errors="backslashreplace") if is_name else "anonymous"
+
+    def _for_password(self, request: Request) -> Response | None:
+        if self._password is None or self._guesses is None:
+            return None
+        if wait := self._guesses.wait(request):
+            text = f"There have been too many wrong passwords. Try again in {counted(wait, 'second')}."
+            return PlainTextResponse(text, 429, {"retry-after": str(wait)})
+        if compare_digest(typed := _login_of(request)[1], self._password):
+            return None
+        if typed:  # a browser first asks with none
+            self._guesses.count_wrong(request)
+        challenge = {"www-authenticate": 'Basic realm="NexJob", charset="UTF-8"'}
+        return PlainTextResponse(
+            "Give the dashboard's password, and your own name as the user.", 401, challenge
+        )
 
     def _is_our_name(self, name: str) -> bool:
         """Any IP address passes. Another site can point its own name at us, but cannot pose as an address."""

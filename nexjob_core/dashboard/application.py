@@ -94,6 +94,7 @@ class Dashboard:
                 if request.method == "POST":
                     request.scope[_USER] = await self._access.user_of(request)
                 response = await _answered(answer, request)
+                self._access.welcome(request, response)
             response.headers.update(SAFETY_HEADERS)
             response.headers.setdefault("cache-control", "no-store")
             return response

@@ -35,6 +35,14 @@ def body_view(body: bytes, encoding: str, wanted: str) -> Body:
     return Body(list(views), view, *views[view])
 
 
+def suffix_of(body: bytes, encoding: str) -> str:
+    """For the name of a download. None of these is a kind of file that a browser would run."""
+    with suppress(ValueError, LookupError, RecursionError, msgspec.DecodeError):
+        msgspec.json.decode(body.decode(encoding), type=msgspec.Raw)
+        return "json"
+    return "txt" if _text(body, encoding)[1] else "bin"
+
+
 def _text(body: bytes, encoding: str) -> tuple[str, bool]:
     """The text, and whether the body really is text.
 

@@ -5,8 +5,11 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any, cast
 
+from msgspec import structs
+
 from nexjob_core.admin.filters import Filters
 from nexjob_core.admin.found import FoundJobs
+from nexjob_core.admin.paging import has_few_jobs
 from nexjob_core.admin.selection import Selection, by_state, is_counted
 from nexjob_core.admin.tenants import parse_tenant
 from nexjob_core.dashboard.request import PageRequest, checking_input, whole
@@ -15,6 +18,7 @@ from nexjob_core.fleet.shared import BINDINGS
 from nexjob_core.store import FINAL, State, Where
 from nexjob_core.support.text import parse_key
 
+MOST_COUNTED = 1000
 FIELDS = (
     "id",
     "state",
@@ -63,6 +67,21 @@ def counted_by_state(
     if finished_only:
         return by_state(request.store.job_counts(where.app, FINAL, by_cause=where.cause is not None), where)
     return by_state(request.readings.by_cause() if where.cause else request.readings.job_counts(), where)
+
+
+def for_tabs(request: PageRequest, selection: Selection) -> tuple[Counter[State] | None, bool]:
+    """How many would match in each state, if that is quick to tell, and whether it has counted them all."""
+    where = selection.where
+    if is_counted(where):
+        return counted_by_state(request, where), True
+    if where.holds_key or not (
+        has_few_jobs(where) or is_counted(structs.replace(where, since=None, until=None))
+    ):
+        return None, True
+    if request.get("position") and where.states:  # its ids were looked for in that state alone
+        return None, True
+    jobs = selection.narrowed(states=None).newest(request.store, MOST_COUNTED + 1)
+    return Counter(job.state for job in jobs[:MOST_COUNTED]), len(jobs) <= MOST_COUNTED
 
 
 def _of_its_jobs(request: PageRequest, selection: Selection) -> Selection:

@@ -8,13 +8,14 @@ from urllib.parse import parse_qs, quote, unquote, urlencode
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
+from nexjob_core.admin.actions import asked_to_stop
 from nexjob_core.admin.operator import Operator
 from nexjob_core.admin.recording import Actor
 from nexjob_core.dashboard.readings import Stores
 from nexjob_core.dashboard.rendering import render
 from nexjob_core.errors import ConfigError, NexJobError
 from nexjob_core.fleet.audit import new_token
-from nexjob_core.store import State
+from nexjob_core.store import JobRow, State
 
 T = TypeVar("T")
 
@@ -86,11 +87,14 @@ class PageRequest:
 
     def here(self, **changes: Any) -> str:
         page = self.http.scope["path"].rpartition(f"/apps/{self.app}/")[2]
-        return self.url(quote(page), **self.fields | changes)
+        return self.url(quote(page), **self.fields | {"ticked": None} | changes)
 
     def action(self, page: str, /, **fields: Any) -> str:
         """The URL for a form, after which the browser comes back to this page."""
         return self.url(page, **{"back": self.here().removeprefix(self.base)} | fields)
+
+    def asked_to_stop(self, jobs: Sequence[JobRow]) -> set[int]:
+        return asked_to_stop(self.store, self.app, jobs)
 
     def token(self) -> str:
         """A new one for each form."""

@@ -7,7 +7,8 @@ import threading
 
 from nexjob_core import State
 from nexjob_core.admin import actions, paging
-from nexjob_core.dashboard.pages import jobs as job_pages
+from nexjob_core.dashboard import filters
+from nexjob_core.dashboard.pages import acting
 from tests.dashboard.helpers import finish, job, listed, text_of, work
 from tests.servers.waiting import wait_until
 from tests.support import counts
@@ -20,11 +21,11 @@ def agree(client, question, outcome):
 
 
 def test_deleting_takes_only_what_was_counted(app, client_of, monkeypatch):
-    monkeypatch.setattr(job_pages, "MOST_COUNTED", 2)
+    monkeypatch.setattr(filters, "MOST_COUNTED", 2)
     finish(app, [job(tags=("eu",))] * 3)
     finish(app, [job()], cause="c2")
     client = client_of(app)
-    assert "Say which jobs" in text_of(client.post("jobs/delete"), 400)
+    assert "Say which jobs" in text_of(client.post("jobs/delete"))
     assert "Delete more than 2 jobs" in text_of(client.get("confirm?verb=delete&tag=eu"))
     assert "Delete 3 jobs" in text_of(client.get("confirm?verb=delete&tag=eu&exact=yes"))
     question = client.get("confirm?verb=delete&cause=c1")
@@ -43,7 +44,7 @@ def test_a_long_action_goes_on_behind_the_page(shop, client_of, monkeypatch):
         return actions.RETRY.act(store, app, jobs)
 
     monkeypatch.setattr(paging, "PAGE", 2)
-    monkeypatch.setitem(job_pages.ACTIONS, "retry", dataclasses.replace(actions.RETRY, act=slowly))
+    monkeypatch.setitem(acting.ACTIONS, "retry", dataclasses.replace(actions.RETRY, act=slowly))
     client = client_of(shop)
     client.post("jobs/retry?cause=c1")
     wait_until(lambda: "Retried 2 jobs so far…" in text_of(client.get("jobs")))

@@ -172,10 +172,10 @@ def test_updates_leave_the_reader_alone_and_deleting_asks_first(page, shop):
         page.goto(f"{url}apps/shop/failures")
         page.get_by_text("Traceback").click()
         page.get_by_role("searchbox").fill("half typed")
-        page.get_by_role("button", name="Retry all").focus()
+        page.mouse.move(0, 0)
         finish(shop, [job()] * 3, cause="c2")
         expect(page.get_by_role("article")).to_contain_text(["Errorc2", "Errorc1"])
-        expect(page.get_by_role("button", name="Retry all Errorc1")).to_be_focused()
+        expect(page.get_by_role("searchbox")).to_be_focused()
         expect(page.locator("#cause-c1 pre")).to_be_visible()
         expect(page.get_by_role("searchbox")).to_have_value("half typed")
 

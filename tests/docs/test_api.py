@@ -49,7 +49,16 @@ CALLABLES = {
 # The classes whose members users touch, each with those members that are only for the engine.
 CLASSES = {
     core.App: {"declarations", "declared", "declared_queues", "operator", "store"},
-    core.FoundJobs: {"filters", "left_in_back_off", "pages", "perform", "proposal", "selection"},
+    core.FoundJobs: {
+        "asked_to_stop",
+        "consequences",
+        "filters",
+        "left_in_back_off",
+        "pages",
+        "perform",
+        "proposal",
+        "selection",
+    },
     core.FoundJob: set(),
     core.FoundAttempt: set(),
     core.Outcome: set(),

@@ -3,7 +3,7 @@
 Each is a function from a `PageRequest` to a response, listed here by its path under the app's URL.
 """
 
-from nexjob_core.dashboard.pages import audit, controls, fleet, job, jobs, overview, stuck
+from nexjob_core.dashboard.pages import acting, audit, controls, fleet, job, jobs, overview, stuck
 
 PAGES = {
     "": overview.overview,
@@ -13,7 +13,7 @@ PAGES = {
     "jobs/{id}": job.show,
     "jobs/{id}/body": job.body,
     "search": jobs.search,
-    "confirm": jobs.confirm,
+    "confirm": acting.confirm,
     "queues": fleet.queues,
     "bindings": fleet.bindings,
     "throttles": fleet.throttles,
@@ -22,7 +22,7 @@ PAGES = {
     "audit": audit.trail,
 }
 ACTIONS = {
-    "jobs/{verb}": jobs.act,
+    "jobs/{verb}": acting.act,
     "queues/{verb}": controls.steer_queue,
     "bindings/{verb}": controls.steer_binding,
     "schedules/{verb}": controls.steer_schedule,

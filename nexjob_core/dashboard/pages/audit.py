@@ -11,6 +11,7 @@ from nexjob_core.dashboard.request import PageRequest, Refusal, checking_input
 from nexjob_core.fleet.audit import records
 
 PAGE = 50
+MOST_REMEMBERED = 20
 
 
 def trail(request: PageRequest) -> Response:
@@ -22,4 +23,7 @@ def trail(request: PageRequest) -> Response:
     found = list(
         islice(records(request.store, request.app, size=PAGE + 1, start=start, until=until), PAGE + 1)
     )
-    return request.render("audit", records=found[:PAGE], older=found[PAGE].id if len(found) > PAGE else None)
+    # The trail can be read in only one direction, so the URL remembers where the newer pages began.
+    newer = request.fields.get("newer", [])[-MOST_REMEMBERED:]
+    older = found[PAGE].id if len(found) > PAGE else None
+    return request.render("audit", records=found[:PAGE], older=older, newer=newer)

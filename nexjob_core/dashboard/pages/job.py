@@ -6,7 +6,7 @@ from starlette.responses import Response
 
 from nexjob_core.admin.overview import progress_text
 from nexjob_core.admin.tenants import tenant_label
-from nexjob_core.dashboard.bodies import body_view
+from nexjob_core.dashboard.bodies import body_view, suffix_of
 from nexjob_core.dashboard.request import NotFound, PageRequest, whole
 from nexjob_core.fleet.presence import Census
 from nexjob_core.fleet.processes import live_processes
@@ -25,6 +25,7 @@ from nexjob_core.store import LIVE, JobDetails, JobRow, State, Where
 from nexjob_core.telemetry.trace import trace_of
 
 MOST_RELATED = 20
+MOST_SEARCHED = 500
 
 
 def show(request: PageRequest) -> Response:
@@ -49,12 +50,16 @@ def show(request: PageRequest) -> Response:
         most_related=MOST_RELATED,
         obstacles=list(_obstacles(request, job)),
         unfinished=job.state in LIVE,
+        behind=_behind(request, job),
+        is_stopping=bool(request.asked_to_stop([job])),
     )
 
 
 def body(request: PageRequest) -> Response:
     details = _details(request)
-    saved_as = {"content-disposition": f'attachment; filename="job-{details.job.id}.bin"'}
+    envelope = message_envelope(details.envelope)
+    suffix = suffix_of(details.body or b"", envelope.encoding if envelope else "utf-8")
+    saved_as = {"content-disposition": f'attachment; filename="job-{details.job.id}.{suffix}"'}
     return Response(details.body or b"", media_type="application/octet-stream", headers=saved_as)
 
 
@@ -65,6 +70,16 @@ def _details(request: PageRequest) -> JobDetails:
     raise NotFound(
         f"{request.app} has no job {text:.40}. It may have been deleted, or purged after its time."
     )
+
+
+def _behind(request: PageRequest, job: JobRow) -> list[JobRow]:
+    """The first jobs that wait for this one, if it blocks its key."""
+    if job.order_hash is None or not (job.holds_key or job.state is State.SCHEDULED):
+        return []
+    # The store can search by key, but not by the header or partition that a binding may order by.
+    waiting = Where(app=request.app, states=(State.WAITING,), key=job.key)
+    found = request.store.find(waiting, limit=MOST_SEARCHED, after=job.id if job.key is None else None)
+    return [each for each in found if each.order_hash == job.order_hash][: MOST_RELATED + 1]
 
 
 def _obstacles(request: PageRequest, job: JobRow) -> Iterator[tuple[str, str]]:

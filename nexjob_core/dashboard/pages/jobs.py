@@ -1,29 +1,33 @@
-"""The list of jobs, the search box, and acting on a selection."""
+"""The list of jobs, and the search box."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from typing import NamedTuple
 
 from msgspec import structs
 from starlette.responses import RedirectResponse, Response
 
-from nexjob_core.admin import actions
-from nexjob_core.admin.actions import Action, Agreed
-from nexjob_core.admin.found import FoundJobs
 from nexjob_core.admin.names import UnknownName
 from nexjob_core.admin.search import at_position, envelopes, position_of
 from nexjob_core.admin.selection import Selection
 from nexjob_core.dashboard import filters
-from nexjob_core.dashboard.request import NotFound, PageRequest, Refusal, whole
+from nexjob_core.dashboard.pages.acting import ACTIONS
+from nexjob_core.dashboard.request import PageRequest, Refusal, whole
 from nexjob_core.fleet.shared import JOBS
-from nexjob_core.store import FINAL, LIVE, JobRow, State, Where
+from nexjob_core.store import FINAL, JobRow, State, Where
 from nexjob_core.support.text import parse_key
 
 PAGE = 50
 MOST_CHOICES = 200
-MOST_COUNTED = 1000
-MOST_TRIED = 100
-ACTIONS = {action.verb: action for action in (actions.RETRY, actions.REPLAY, actions.CANCEL, actions.DELETE)}
+
+
+class Page(NamedTuple):
+    jobs: list[JobRow]
+    ticked: set[int]
+    older: int | None
+    newer: int | None
+    """The ids at which the page ends, where there are more jobs that way."""
 
 
 def listing(request: PageRequest) -> Response:
@@ -42,10 +46,11 @@ def listing(request: PageRequest) -> Response:
             example=None,
             **_form(request),
         )
-    where, below = selection.where, whole(request.get("below"))
+    where = selection.where
     with ThreadPoolExecutor() as pool:  # each may read every unfinished job
-        counts = pool.submit(filters.counted_by_state, request, where)
-        found = replace(selection, below=below).newest(request.store, PAGE + 1)
+        counting = pool.submit(filters.for_tabs, request, selection)
+        page = _page(request, selection)
+    counts, is_all_counted = counting.result()
     group = (
         next((g for g in request.readings.groups() if g.cause == where.cause), None) if where.cause else None
     )
@@ -53,13 +58,13 @@ def listing(request: PageRequest) -> Response:
         "jobs",
         mistake=None,
         is_empty=False,
-        jobs=found[:PAGE],
-        more=len(found) > PAGE,
-        counts=counts.result(),
-        places=_places(request, found[:PAGE]) if request.get("position") else {},
+        page=page,
+        counts=counts,
+        is_all_counted=is_all_counted,
+        places=_places(request, page.jobs) if request.get("position") else {},
         example=group and request.readings.example(group),
         verbs=[verb for verb, action in ACTIONS.items() if any(action.narrowed(selection))],
-        **_form(request, found[:PAGE]),
+        **_form(request, page.jobs),
     )
 
 
@@ -82,79 +87,22 @@ def search(request: PageRequest) -> Response:
     )
 
 
-def confirm(request: PageRequest) -> Response:
-    action, jobs = _order(request, request.get("verb"))
-    selection, count, exact = jobs.selection, 0, True
-    for where in (where for part in action.narrowed(selection) for where in part.wheres):
-        more, is_all = _count(request, where)
-        count, exact = count + more, exact and is_all
-    spared, is_all_seen = _spared(request, action, selection)
-    # The time is fixed now, so that a job stored while the user is being asked is not taken too.
-    fields = {"back": request.get("back"), "as_of": int(request.now * 1e6)}
-    fields |= filters.given(request) | filters.fixed_period(selection.where, request.now)
-    taken = count - spared if is_all_seen else count
-    return request.render(
-        "confirm",
-        live=False,
-        action=action,
-        count=taken,
-        exact=exact,
-        spared=spared,
-        is_all_seen=is_all_seen,
-        url=request.action(f"jobs/{action.verb}", counted=taken if exact else None, **fields),
-        url_out_of_order=request.action(
-            "jobs/retry", counted=count if exact else None, out_of_order=1, **fields
-        ),
-        given=filters.given(request),
-    )
-
-
-def act(request: PageRequest) -> Response:
-    action, jobs = _order(request, request.http.path_params["verb"])
-    as_of = whole(request.get("as_of"))
-    if action.verb == "retry" and as_of is None and _spared(request, action, jobs.selection)[0]:
-        question = request.url("confirm", verb="retry", back=request.get("back"), **filters.given(request))
-        return RedirectResponse(question, 303)
-    at = request.actor.saw_at if as_of is None else as_of / 1e6
-    agreed = None if at is None else Agreed(at, whole(request.get("counted")))
-    request.readings.notices.perform(action, jobs, agreed, request.actor.token, then=request.readings.clear)
-    return request.go_back()
-
-
-def _order(request: PageRequest, verb: str) -> tuple[Action, FoundJobs]:
-    if verb not in ACTIONS:
-        raise NotFound("There is no such action.")
-    if not filters.given(request):
-        raise Refusal(f"Say which jobs to {verb}: select some, or choose a filter.")
-    is_out_of_order = verb == "retry" and request.get("out_of_order")
-    return actions.RETRY_OUT_OF_ORDER if is_out_of_order else ACTIONS[verb], filters.found(request)
-
-
-def _spared(request: PageRequest, action: Action, selection: Selection) -> tuple[int, bool]:
-    """How many of the first jobs the action would leave alone, and whether those were all the jobs."""
-    if action.spares is None:
-        return 0, True
-    spare, seen, spared = action.spares(request.store, selection), 0, 0
-    for part in action.narrowed(selection):
-        for page in part.pages(request.store, size=MOST_TRIED + 1):
-            seen, spared = seen + len(page), spared + len(spare(page))
-            if seen > MOST_TRIED:
-                return spared, False
-    return spared, True
-
-
-def _count(request: PageRequest, where: Where) -> tuple[int, bool]:
-    """The count, and whether it is exact. It reads through the history only if the user asks for that."""
-    states = where.states or tuple(State)
-    if (
-        counts := filters.counted_by_state(request, where, finished_only=set(states) <= set(FINAL))
-    ) is not None:
-        return sum(counts[state] for state in states), True
-    unfinished = all(state in LIVE for state in states) and where.since is None and where.until is None
-    if unfinished or where.holds_key or request.get("exact"):
-        return request.store.count(where), True
-    count = Selection(where).count(request.store, MOST_COUNTED + 1)
-    return min(count, MOST_COUNTED), count <= MOST_COUNTED
+def _page(request: PageRequest, selection: Selection) -> Page:
+    store, below, above = request.store, whole(request.get("below")), whole(request.get("above"))
+    oldest_first = request.get("order") == "oldest"
+    if below is not None or (above is None and not oldest_first):
+        found = replace(selection, below=below).newest(store, PAGE + 1)
+        has_older, has_newer = len(found) > PAGE, below is not None
+    else:
+        found = replace(selection, above=above or 0).oldest(store, PAGE + 1)
+        has_older, has_newer = above is not None, len(found) > PAGE
+    jobs = {job.id: job for job in found[:PAGE]}
+    older, newer = min(jobs) if jobs and has_older else None, max(jobs) if jobs and has_newer else None
+    # A ticked job stays on show even if newer ones have pushed it off the page, so that none is taken unseen.
+    ticked = {id for text in request.fields.get("ticked", ()) if (id := whole(text))}
+    if missing := tuple(ticked.intersection(selection.where.ids or ticked).difference(jobs)):
+        jobs |= {job.id: job for job in selection.narrowed(ids=missing).newest(store, len(missing))}
+    return Page([jobs[id] for id in sorted(jobs, reverse=not oldest_first)], ticked, older, newer)
 
 
 def _form(request: PageRequest, listed: Sequence[JobRow] = ()) -> dict[str, object]:

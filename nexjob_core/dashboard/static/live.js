@@ -1,7 +1,12 @@
-// Keeps the page up to date, by fetching it again and changing only what differs.
+// Keeps the page up to date, by fetching it again and changing only what differs. It builds on controls.js.
 
 const INTERVAL = 2000;
 const PAUSED = "nexjob-paused";
+const ATTENTION = 30000; // a pointer that has rested for longer holds nothing, or a screen left alone would go stale
+const CONTROLS = "a, button, input, select, summary";
+
+let touchedAt = performance.now();
+let isWaiting = false;
 
 function morph(old, fresh) {
   if (old.nodeType !== Node.ELEMENT_NODE) {
@@ -38,16 +43,59 @@ function morphChildren(old, fresh) {
   });
 }
 
+// What the reader may be about to press: whatever has the focus, and all that is in the row under the pointer.
+function aimedAt() {
+  const hovered = [...document.querySelectorAll("main :hover")].at(-1);
+  const row = hovered?.closest("tr, article, .toolbar, .actions, .pager");
+  const pointed = row ? row.querySelectorAll(CONTROLS) : [hovered?.closest(CONTROLS)];
+  return [...pointed, document.querySelector(`main :is(${CONTROLS}):focus-visible`)].filter(Boolean);
+}
+
+// Tries the update on a hidden copy of the page, to see whether any of these would move or change its meaning.
+function wouldDisturb(controls, fresh) {
+  if (!controls.length) return false;
+  const copy = document.body.cloneNode(true);
+  const [ours, theirs] = [document.body, copy].map((body) => [...body.querySelectorAll(CONTROLS)]);
+  morph(copy, fresh.cloneNode(true));
+  copy.classList.add("trial");
+  document.documentElement.append(copy);
+  const meaning = (control) => `${control.ariaLabel} ${control.getAttribute("href")}`;
+  const isDisturbed = controls.some((control) => {
+    const twin = theirs[ours.indexOf(control)];
+    const [was, is] = [control, twin].map((each) => each.getBoundingClientRect());
+    const middle = (was.left + was.right) / 2;
+    const stays = Math.abs(was.top - is.top) < 2 && is.left <= middle && middle <= is.right;
+    return !stays || meaning(twin) !== meaning(control);
+  });
+  copy.remove();
+  return isDisturbed;
+}
+
+function update(fresh) {
+  // A page that became shorter would scroll.
+  document.documentElement.style.minHeight = scrollY ? `${scrollY + innerHeight}px` : "";
+  const isDisturbing = wouldDisturb(aimedAt(), fresh);
+  isWaiting = isDisturbing && performance.now() - touchedAt < ATTENTION;
+  if (isWaiting) return morph(document.getElementById("notices"), fresh.querySelector("#notices"));
+  const focused = document.activeElement;
+  morph(document.body, fresh);
+  if (focused !== document.activeElement) {
+    (focused.isConnected ? focused : document.getElementById("main"))?.focus({ preventScroll: true });
+  }
+  showTicks();
+  if (isDisturbing || isSettling) settle();
+}
+
 function isHeld() {
   const choosing = document.querySelector("input:checked, select:focus, :active");
-  return Boolean(sessionStorage.getItem(PAUSED) || choosing || !getSelection().isCollapsed);
+  return Boolean(sessionStorage.getItem(PAUSED) || isSending || choosing || !getSelection().isCollapsed);
 }
 
 function showState() {
   const button = document.getElementById("live");
   if (!button || !document.body.hasAttribute("data-live")) return;
   const stale = !document.getElementById("stale").hidden;
-  const held = sessionStorage.getItem(PAUSED) || document.querySelector("input:checked");
+  const held = sessionStorage.getItem(PAUSED) || isWaiting || document.querySelector("input:checked");
   button.hidden = false;
   button.textContent = stale ? "Out of date" : held ? "Frozen" : "Live";
   button.className = `dot ${stale ? "bad" : held ? "warn" : "good"}`;
@@ -76,10 +124,8 @@ async function refresh() {
   showProblem("");
   if (isHeld()) return;
   if (response.redirected) return location.replace(response.url);
-  const focused = document.activeElement;
-  morph(document.body, page.body);
+  update(page.body);
   document.title = page.title;
-  if (focused?.isConnected && focused !== document.activeElement) focused.focus({ preventScroll: true });
 }
 
 async function keepUp() {
@@ -91,26 +137,16 @@ async function keepUp() {
 }
 
 addEventListener("click", ({ target }) => {
-  if (target.id === "live") {
-    if (sessionStorage.getItem(PAUSED)) sessionStorage.removeItem(PAUSED);
-    else sessionStorage.setItem(PAUSED, "yes");
-  }
-  if (target.id === "choose-all") {
-    for (const box of document.querySelectorAll("input[name=id]")) box.checked = target.checked;
-  }
+  if (target.id !== "live") return;
+  if (sessionStorage.getItem(PAUSED)) sessionStorage.removeItem(PAUSED);
+  else if (!isWaiting) sessionStorage.setItem(PAUSED, "yes");
+  isWaiting = false;
   showState();
 });
-
-addEventListener("keydown", (event) => {
-  if (event.key === "/" && !event.target.matches("input, select")) {
-    event.preventDefault();
-    document.getElementById("find")?.focus();
-  }
-});
-
-// On a phone, the sections and the states are rows that scroll.
-for (const link of document.querySelectorAll("aside [aria-current], .tabs [aria-current]")) {
-  link.parentNode.scrollLeft = link.offsetLeft - (link.parentNode.clientWidth - link.clientWidth) / 2;
+addEventListener("change", showState);
+for (const type of ["pointermove", "pointerdown", "keydown", "wheel"]) {
+  addEventListener(type, () => (touchedAt = performance.now()), { passive: true });
 }
+
 showState();
 if (document.body.hasAttribute("data-live")) setTimeout(keepUp, INTERVAL);
