@@ -13,6 +13,7 @@ from nexjob_core.admin.actions import Action, Agreed, Done
 from nexjob_core.admin.filters import MOST_DESCRIBED
 from nexjob_core.admin.found_job import DetailsReader, FoundJob
 from nexjob_core.admin.recording import Actor, recorded
+from nexjob_core.admin.retried import following
 from nexjob_core.admin.selection import Selection
 from nexjob_core.errors import ConfigError
 from nexjob_core.store import JobRow, State, Store
@@ -144,6 +145,8 @@ class FoundJobs:
             target["out_of_order"] = "True"
         done = Done()
         with recorded(store, selection.app, actor, f"jobs {action.verb}", target, takes_jobs=True) as record:
+            cause = selection.where.cause if action.verb == "retry" else None
+            follow = following(store, selection.app, cause) if cause else None
             for step, jobs in action.steps(store, selection, agreed, self._limit):
                 done = done.plus(step)
                 counts = {
@@ -155,6 +158,8 @@ class FoundJobs:
                 record.note = ", ".join(f"{name} {count:,}" for name, count in counts.items() if count)
                 record.jobs = [*record.jobs, *(job.id for job in jobs)][:MOST_DESCRIBED]
                 record.took(step.taken)
+                if follow:
+                    follow(jobs, step.taken)
                 on_progress(done)
         return self._outcome(done)
 

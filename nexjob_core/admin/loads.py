@@ -36,28 +36,15 @@ def loads(
         load.unfinished += job_count.count if job_count.state in LIVE else 0
         load.failed += job_count.count if job_count.state is State.FAILED else 0
     earliest = now // 60 * 60 - 60
-    minutes, began = store.minutes(app, earliest - 60), max(_began(store, app), earliest)
-    # A job type that was idle before the processes started is measured from their start, as a binding is.
-    # Otherwise it would seem slower than its binding.
-    busy_before = {(minute.queue, minute.name) for minute in minutes if minute.start + 60 <= began}
-    for minute in minutes:
-        job_type = minute.queue, minute.name
-        if minute.start >= earliest:
-            load, rate = (
-                found[job_type],
-                minute.count / max(now - (earliest if job_type in busy_before else began), 1),
-            )
-            load.rate += rate if minute.state is State.SUCCEEDED else 0
-            load.errors += rate if minute.state in (State.FAILED, State.ENQUEUED) else 0
+    # The counts of a minute cannot be split. So rates are measured from a process's start, as a
+    # binding's is, only if that process saw that none were from before.
+    starts = [process.started_at for process in live_processes(store, app).values() if process.found_idle]
+    seconds = max(now - max([earliest, *starts]), 1)
+    for minute in store.minutes(app, earliest):
+        load = found[minute.queue, minute.name]
+        load.rate += minute.count / seconds if minute.state is State.SUCCEEDED else 0
+        load.errors += minute.count / seconds if minute.state in (State.FAILED, State.ENQUEUED) else 0
     return found
-
-
-def _began(store: Store, app: str) -> float:
-    """When the oldest live trigger started or, with none, the oldest worker."""
-    live = list(live_processes(store, app).values())
-    return min(
-        (process.started_at for process in [each for each in live if each.bindings] or live), default=0
-    )
 
 
 def totals(

@@ -9,7 +9,6 @@ from msgspec.structs import replace
 from nexjob_core.fleet.presence import Census
 from nexjob_core.fleet.shared import (
     BINDINGS,
-    CIRCUITS,
     GAPS,
     JOBS,
     PAUSED_BINDINGS,
@@ -54,6 +53,8 @@ class BindingOverview(Struct):
     """Whether a pause has been asked for. Its triggers take a few seconds to follow."""
     skipped: int
     """How many messages its live triggers have skipped since they started."""
+    job_rates: dict[str, float] = {}
+    """How much of its rate goes to each job. Only a route splits it."""
 
 
 class WorkerOverview(Struct):
@@ -110,11 +111,7 @@ def overview(
     pause = PAUSED_QUEUES.get(store, app, "")
     paused, now = pause.value.queues if pause else frozenset(), store.info().now
     census = Census(store, app, live)
-    circuits = {
-        queue: circuit.at(now)
-        for queue, circuit in CIRCUITS.values(store, app).items()
-        if not census.is_removed(Kind.BREAKER, queue)
-    }
+    circuits = {queue: circuit.at(now) for queue, circuit in census.circuits().items()}
     return Overview(
         app=app,
         jobs=_by_state(job_counts),
@@ -202,9 +199,14 @@ def _bindings(
                 rate=round(sum(state.rate for state in states[name]), 3),
                 paused=name in paused,
                 skipped=sum(state.skipped for state in states[name]),
+                job_rates={job: _rate_to(job, states[name]) for job in settings.jobs},
             )
         )
     return overviews
+
+
+def _rate_to(job: str, states: list[BindingState]) -> float:
+    return round(sum(each.routed_rates.get(job, 0) if each.routed else each.rate for each in states), 3)
 
 
 def _unserved(job_counts: list[JobCount], live: list[Process]) -> list[Unserved]:

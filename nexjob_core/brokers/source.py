@@ -151,6 +151,9 @@ class Trigger(ABC):
     partitioned: bool = False
     """Whether each delivery has a `partition` among its coordinates."""
 
+    reads_a_share: bool = False
+    """Whether other processes are given other parts of its sources, so that their lags add up."""
+
     ref_coordinate: str = "message_id"
     """The coordinate by which an operator finds a message's jobs."""
 
@@ -174,6 +177,10 @@ class Trigger(ABC):
 
         Returns a few words on what it found, or raises BrokerError, within about 15 seconds.
         """
+
+    def lag(self, context: SourceContext) -> int | None:
+        """How many messages lie ahead, if the broker tells. A paused binding asks, and consumes nothing."""
+        return None
 
     def find_sources(self, context: SourceContext) -> Sequence[str]:
         """The sources that it would read now. With a `pattern`, it asks the broker."""

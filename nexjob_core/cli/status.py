@@ -11,6 +11,7 @@ import typer
 from nexjob_core.admin import causes, health
 from nexjob_core.admin.loads import loads, totals
 from nexjob_core.admin.overview import Overview, overview
+from nexjob_core.admin.retried import Retried, retried
 from nexjob_core.admin.tenants import (
     MOST_TENANTS,
     TenantBreaker,
@@ -70,8 +71,9 @@ def _show(app: App, json: bool, *, watching: bool) -> None:
         tenants_permits(app.store, app.name),
     )
     alerts = health.check(health.Reader(app.store, app.name, app.declared), job_counts, found)
+    retries = retried(app.store, app.name)
     if json:
-        fields = msgspec.structs.asdict(found) | {"tenants": tenants, "alerts": alerts}
+        fields = msgspec.structs.asdict(found) | {"tenants": tenants, "alerts": alerts, "retried": retries}
         print(msgspec.json.encode(fields).decode()) if watching else print_json(fields)
         return
     # All is read before the screen is cleared, so that it does not flicker.
@@ -83,6 +85,7 @@ def _show(app: App, json: bool, *, watching: bool) -> None:
     if failures:
         print()
         print_table(["cause", "jobs", "failed", "retrying", "error"], failures)
+    _print_retries(retries)
     _print_tenants(tenants)
     _print_the_rest(found, tenants)
     print()
@@ -104,6 +107,15 @@ def _failure_rows(app: App) -> list[list[object]]:
         names = storable(", ".join(group.names), 60)
         rows.append([group.cause, names, group.failed, group.retrying, storable(error, 100)])
     return rows
+
+
+def _print_retries(retries: list[Retried]) -> None:
+    if retries:
+        print()
+        print_table(
+            ["retried", "error", "to run", "retrying", "succeeded", "failed again", "gone"],
+            ([each.cause, each.error, *each.jobs.values()] for each in retries[:MOST_CAUSES]),
+        )
 
 
 def _print_tenants(tenants: Tenants) -> None:
@@ -140,6 +152,9 @@ def _print_the_rest(found: Overview, tenants: Tenants) -> None:
             ["throttle", "permits in use"],
             ([name + " (per tenant)" * (name in tenants.throttles), n] for name, n in permits.items()),
         )
+    if found.removed:
+        print()
+        print_table(["removed from the code", "kind"], ([each.name, each.kind] for each in found.removed))
     if found.workers:
         print()
         print_table(

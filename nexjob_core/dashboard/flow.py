@@ -1,14 +1,15 @@
 """The way that messages go: from each binding, through its jobs' queues, to their destinations."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from nexjob_core.admin.loads import Load
 from nexjob_core.admin.overview import BindingOverview, Overview
 from nexjob_core.admin.search import envelopes
 from nexjob_core.dashboard.request import PageRequest
+from nexjob_core.fleet.presence import Presence
 from nexjob_core.fleet.shared import JOBS, WIRINGS
-from nexjob_core.fleet.values import Wiring
+from nexjob_core.fleet.values import Kind, Wiring
 from nexjob_core.jobs.outbound import outbound_queue, sender_name
 from nexjob_core.policies.breaker import Stage
 from nexjob_core.store import LIVE, State, Where
@@ -38,7 +39,7 @@ class Exit(NamedTuple):
     """That of all the connector's outbound messages."""
     rate: float
     estimated: bool
-    """The store counts by connector, so a rate is exact only if no other leg shares that."""
+    """The store counts by connector, so a rate is exact only if no other leg or binding shares that."""
 
 
 class Step(NamedTuple):
@@ -47,6 +48,10 @@ class Step(NamedTuple):
     state: str
     load: Load
     exits: list[Exit]
+    inflow: float | None
+    """The rate at which this row's binding makes the job."""
+    share: float
+    """The store counts by job. Of a job that several bindings feed, each is given a part, by its inflow."""
 
 
 class Stream(NamedTuple):
@@ -66,6 +71,7 @@ class Flow:
         self._loads = request.readings.loads(request.now)
         self._queues = {queue.name: queue for queue in overview.queues}
         self._unserved = {(each.queue, each.name) for each in overview.unserved}
+        self._removed_jobs = {each.name for each in overview.removed if each.kind is Kind.JOB}
         self._jobs = JOBS.values(request.store, request.app)
         self._wirings = WIRINGS.values(request.store, request.app)
         self._forwards = [
@@ -73,13 +79,18 @@ class Flow:
             for binding, wiring in self._wirings.items()
             for connector, address in wiring.forwards
         ]
+        self._inflows: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
         self._legs = request.readings.shared("legs", self._sample_legs, SAMPLE_KEPT)
 
     def streams(self) -> list[Stream]:
-        wirings, bindings = self._wirings, self._overview.bindings
+        wirings = self._wirings
+        bindings = [binding for binding in self._overview.bindings if binding.state != Presence.REMOVED]
         job_types = {
             binding.name: self._job_types(binding, wirings.get(binding.name)) for binding in bindings
         }
+        for binding in bindings:
+            for queue, name in job_types[binding.name]:
+                self._inflows[queue, name].append(binding.job_rates.get(name, 0))
         troubled_first = sorted(bindings, key=lambda binding: binding.state == "receiving")
         streams = [
             self._stream(binding, wirings.get(binding.name), job_types[binding.name])
@@ -113,21 +124,25 @@ class Flow:
             legs = [leg for leg in forwards if leg.sender == name] + [
                 leg for leg in self._legs if leg.job == name
             ]
-            exits = list(map(self._exit, sorted(legs, key=lambda leg: leg.address)[:MOST_STEPS]))
-            steps.append(
-                Step(queue, name, self._state(queue, name, "active"), self._loads[queue, name], exits)
-            )
+            inflow = binding.job_rates.get(name, 0) if binding else None
+            share = 1.0 if inflow is None else _share(inflow, self._inflows[queue, name])
+            exits = [self._exit(leg, share) for leg in sorted(legs, key=lambda leg: leg.address)[:MOST_STEPS]]
+            state = self._state(queue, name, "active")
+            steps.append(Step(queue, name, state, self._loads[queue, name], exits, inflow, share))
         return Stream(binding, wiring.broker if wiring else "", steps, len(job_types) - len(steps))
 
-    def _exit(self, leg: Leg) -> Exit:
+    def _exit(self, leg: Leg, of_job: float) -> Exit:
         job_type = self._outbound, leg.sender
         sharing = [count for other, count in self._legs.items() if other.sender == leg.sender]
         load, share = self._loads[job_type], self._legs[leg] / max(sum(sharing), 1)
         state = self._state(*job_type, "sending")
-        return Exit(leg.sender, leg.address, state, load, load.rate * share, len(sharing) > 1)
+        share *= of_job if leg.binding is None else 1  # a forward is sampled by its binding already
+        return Exit(leg.sender, leg.address, state, load, load.rate * share, len(sharing) > 1 or of_job < 1)
 
     def _state(self, queue: str, name: str, when_well: str) -> str:
         found, load = self._queues.get(queue), self._loads[queue, name]
+        if name in self._removed_jobs:
+            return "removed"
         if found and found.paused:
             return "paused"
         if found and found.breaker and found.breaker is not Stage.CLOSED:
@@ -162,3 +177,7 @@ class Flow:
         legs.update(dict.fromkeys(known, 0))
         known[:] = list(legs)[:LATEST]
         return legs
+
+
+def _share(inflow: float, inflows: list[float]) -> float:
+    return inflow / sum(inflows) if any(inflows) else 1 / len(inflows)

@@ -75,12 +75,12 @@ class Heartbeat:
         self.fatal: SchemaError | None = None
         """Why this process cannot go on, if its store is gone or has been upgraded beyond it."""
         self._beats = count(1)
-        self._owes_census = False
+        self._owes_census = self._found_idle = False
         self._server_started: float | None = None
         self._version = ABSENT
         self._last_beat = -math.inf
         self._quiet_until = math.inf
-        self._stored = deque[tuple[float, dict[str, int]]]([(time.monotonic(), {})])
+        self._stored = deque[tuple[float, dict[str, BindingState]]]([(time.monotonic(), {})])
         self.loop = Loop("The heartbeat", self._beat, finish=self._leave, longest_wait=min(self.interval, 1))
 
     @property
@@ -101,6 +101,7 @@ class Heartbeat:
         app, store = self._app, self._store
         began, info = time.monotonic(), store.info()
         if self.started_at is None:
+            self._found_idle = not store.minutes(app, info.now - 60)
             self.started_at = info.now
         if info.up_since != self._server_started:
             serving_since(store, app)  # so that a new server is noticed now, and not only at a rescue
@@ -120,6 +121,7 @@ class Heartbeat:
             self._announced.role,
             dict(self._announced.declares),
             self.interval,
+            self._found_idle,
         )
         puts = [PROCESSES.put(app, self.id, process, expected=self._version)]
         if is_joining:
@@ -173,9 +175,9 @@ class Heartbeat:
         while len(samples) > 1 and now - samples[1][0] >= RATE_WINDOW:
             samples.popleft()
         then, before = samples[0]
-        samples.append((now, {state.name: state.stored for state in bindings}))
+        samples.append((now, {state.name: state for state in bindings}))
         elapsed = max(now - then, 1)
-        return tuple(replace(s, rate=(s.stored - before.get(s.name, 0)) / elapsed) for s in bindings)
+        return tuple(_with_rate(state, before.get(state.name), elapsed) for state in bindings)
 
     def _note_contact(self, began: float) -> None:
         now, was_fresh = time.monotonic(), self.fresh
@@ -218,6 +220,12 @@ class Heartbeat:
         except StoreLost as error:
             self.fatal = error
             raise
+
+
+def _with_rate(state: BindingState, before: BindingState | None, elapsed: float) -> BindingState:
+    stored, routed = (before.stored, before.routed) if before else (0, {})
+    routed_rates = {job: (count - routed.get(job, 0)) / elapsed for job, count in state.routed.items()}
+    return replace(state, rate=(state.stored - stored) / elapsed, routed_rates=routed_rates)
 
 
 def _new_id() -> str:

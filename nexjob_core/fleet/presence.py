@@ -12,8 +12,9 @@ from enum import StrEnum
 from msgspec.structs import replace
 
 from nexjob_core.fleet.processes import live_processes
-from nexjob_core.fleet.shared import BREAKER_SETTINGS, ROSTER, THROTTLE_SETTINGS
+from nexjob_core.fleet.shared import BREAKER_SETTINGS, CIRCUITS, ROSTER, THROTTLE_SETTINGS
 from nexjob_core.fleet.values import Kind, Listing, Process, Role, Roster
+from nexjob_core.policies.breaker import Circuit
 from nexjob_core.store import ABSENT, Store
 
 LONGEST_ROLLOUT = 3600.0
@@ -63,6 +64,11 @@ class Census:
             for name, listing in sorted(self._roster.get(kind, {}).items()):
                 if self.is_removed(kind, name):
                     yield kind, name, listing.removed_at
+
+    def circuits(self) -> dict[str, Circuit]:
+        """By queue, without those that removed breakers have left behind."""
+        stored = CIRCUITS.values(self._store, self._app)
+        return {queue: each for queue, each in stored.items() if not self.is_removed(Kind.BREAKER, queue)}
 
     def record(self, now: float) -> None:
         """Brings the roster up to date, or raises Conflict."""

@@ -124,6 +124,11 @@ class BindingState(Struct, frozen=True):
     """None if it runs release 0.1.0. It is no time of day, since the store's clock may differ."""
     seconds_in_step: float = 0.0
     """For how long its loop has been in the present step."""
+    is_open: bool = True
+    """False if it has no open source, and asked the broker for the whole lag."""
+    routed: dict[str, int] = {}
+    """If it has a route: how many of the stored messages went to each job."""
+    routed_rates: dict[str, float] = {}
 
 
 class WorkerState(Struct, frozen=True):
@@ -208,6 +213,8 @@ class Process(Struct, frozen=True):
     declares: dict[Kind, tuple[str, ...]] = {}
     """Its queues, throttles and breakers."""
     interval: float | None = None
+    found_idle: bool = False
+    """Whether the app had finished no job in the minutes before it started."""
 
     def is_late(self, age: float) -> bool:
         """Whether it has missed enough beats that what it last said cannot be believed."""

@@ -16,6 +16,7 @@ from nexjob_core.intake.binding import Binding
 from nexjob_core.intake.flow_control import FlowControl
 from nexjob_core.intake.handover import take_over
 from nexjob_core.intake.job_maker import JobMaker, declared_settings
+from nexjob_core.intake.paused_lag import PausedLag
 from nexjob_core.intake.redeliveries import Redeliveries
 from nexjob_core.intake.report import Reporter
 from nexjob_core.intake.writer import BATCH_BYTES, BATCH_COUNT, Writer
@@ -45,6 +46,7 @@ class Intake:
         self._flow = FlowControl(store, binding, heartbeat)
         self._maker = JobMaker(binding, {})
         self._writer = Writer(store, binding)
+        self._paused_lag = PausedLag(store, binding)
         self._redeliveries = Redeliveries()
         self._source: Source | None = None
         self._unstored: Received | None = None
@@ -86,8 +88,11 @@ class Intake:
         waiting = take_over(store, binding, flow.found)
         flow.review()
         if reason := flow.why_closed() or waiting:
+            self.report.note_lag(self._paused_lag.read(self._heartbeat.id), is_open=False)
             self.report.resting(Phase.PAUSED, reason, caught_up=flow.is_paused)
             return 1
+        self.report.note_lag(None)
+        self._paused_lag = PausedLag(store, binding)  # so that a later pause shows no figure of this one
         if owner := flow.acquire():
             reason = f"Only one process may consume it, and {owner} does."
             self.report.resting(Phase.STANDBY, reason, caught_up=flow.is_caught_up(owner))
@@ -203,6 +208,8 @@ class Intake:
         if jobs:
             self._store.notify(self._binding.app)
             self._flow.backlog.add(len(jobs))
+            if self._binding.route:
+                self.report.routed(job.name for job in jobs)
         if deliveries:
             skipped = self._binding.skipped(len(deliveries), len(jobs))
             self.report.took(len(deliveries) - skipped, skipped)

@@ -2,7 +2,8 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
@@ -94,8 +95,11 @@ class Reporter:
             log.warning("%s: %s", self.state.name, text)
         self._remark = text, time.monotonic() + REMARK_SECONDS
 
-    def note_lag(self, lag: int | None) -> None:
-        self.state = replace(self.state, lag=lag)
+    def note_lag(self, lag: int | None, *, is_open: bool = True) -> None:
+        self.state = replace(self.state, lag=lag, is_open=is_open)
+
+    def routed(self, jobs: Iterable[str]) -> None:
+        self.state = replace(self.state, routed=dict(Counter(jobs) + Counter(self.state.routed)))
 
     def took(self, stored: int, skipped: int) -> None:
         self.state = replace(

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, Protocol
 
-from nexjob_core.fleet.shared import CIRCUITS, JOBS
+from nexjob_core.fleet.presence import Census
+from nexjob_core.fleet.shared import JOBS
 from nexjob_core.fleet.values import BindingState, Phase, WorkerState
 from nexjob_core.policies.breaker import Stage
 from nexjob_core.store import LIVE, JobCount, Store
@@ -112,7 +113,7 @@ def _read_store(source: GaugeSource) -> tuple[Readings, list[Judged]]:
     for each in counts:
         readings[depth(each.queue, each.state)] += each.count
     now, stages = store.info().now, dict.fromkeys(source.queues_with_breakers, Stage.CLOSED)
-    stages |= {queue: circuit.at(now).stage for queue, circuit in CIRCUITS.values(store, app).items()}
+    stages |= {queue: circuit.at(now).stage for queue, circuit in Census(store, app).circuits().items()}
     for queue, stage in stages.items():
         readings |= _one_of(CIRCUIT, (("app", app), ("queue", queue)), Stage, stage)
     return readings, source.judge.of_app(counts)

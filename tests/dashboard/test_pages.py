@@ -6,12 +6,11 @@ from msgspec.structs import replace
 
 from nexjob_core import Breaker, Retry, RetryLater, State, Throttle
 from nexjob_core.admin import controls
-from nexjob_core.admin.loads import loads
 from nexjob_core.app.announcement import announcement
 from nexjob_core.dashboard import charts
 from nexjob_core.fleet.processes import live_processes
-from nexjob_core.fleet.shared import BINDINGS, CIRCUITS, PAUSED_BINDINGS, PROCESSES
-from nexjob_core.fleet.values import BindingSettings, BindingState, Process
+from nexjob_core.fleet.shared import BINDINGS, CIRCUITS, PAUSED_BINDINGS
+from nexjob_core.fleet.values import BindingSettings
 from nexjob_core.maintenance.schedules import fire_schedules
 from nexjob_core.messages.envelope import Envelope, encode_envelope
 from nexjob_core.store import Minute
@@ -158,7 +157,7 @@ def test_a_stores_url_is_enough_to_see_and_steer(make_app, store_url, client_of)
         wait_until(lambda: CIRCUITS.read(app.store, "shop") and live_processes(app.store, "billing"))
         assert 'href="/apps/billing/"' in client.get("").text
         assert re.search(r"alive \d of 7 all", text_of(client.get("workers")))
-        assert "psp report 0 of 3 100 in 1 s" in text_of(client.get("throttles"))
+        assert "psp active report 0 of 3 100 in 1 s" in text_of(client.get("throttles"))
         assert re.search(
             r"active report .* 0 3 1 1 \* Europe/Paris .*-01-01 02:00:00 UTC",
             text_of(client.get("schedules")),
@@ -221,19 +220,6 @@ def test_a_paused_schedule_skips_its_occurrences(shop, client_of):
     client.post("schedules/resume?name=report")
     assert fire(0) == {}
     assert fire(1) == {"enqueued": 1}
-
-
-def test_jobs_that_begin_with_their_trigger_are_measured_from_its_start(shop):
-    store, binding = shop.store, BindingState("orders", BindingSettings("events", ("orders",), ("charge",)))
-    store.clock.advance(-store.info().now % 60 + 1)
-    finish(shop, [job("email")] * 60, State.SUCCEEDED)
-    store.clock.advance(60)
-    finish(shop, [job(), job("email")] * 30, State.SUCCEEDED)
-    minute = store.minutes("shop", 0)[0].start + 60
-    store.put([PROCESSES.put("shop", "p", Process("host", 1, "s", minute + 20, 3600, None, (binding,)))])
-    found = loads(store, "shop", [], now=minute + 30)
-    assert found["payments", "charge"].rate == 30 / 10
-    assert found["payments", "email"].rate == 90 / 90  # an earlier process was running these
 
 
 def test_the_charts_draw_the_minutes():

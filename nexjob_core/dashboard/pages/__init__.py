@@ -8,6 +8,7 @@ from nexjob_core.dashboard.pages import acting, audit, controls, fleet, job, job
 PAGES = {
     "": overview.overview,
     "failures": stuck.failures,
+    "retried/{id}": stuck.retried_group,
     "blocked": stuck.blocked,
     "jobs": jobs.listing,
     "jobs/{id}": job.show,

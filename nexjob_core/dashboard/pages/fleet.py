@@ -10,7 +10,6 @@ from nexjob_core.dashboard.request import PageRequest
 from nexjob_core.fleet.presence import Census
 from nexjob_core.fleet.shared import (
     BREAKER_SETTINGS,
-    CIRCUITS,
     PAUSED_SCHEDULES,
     PROCESSES,
     SCHEDULE_SETTINGS,
@@ -44,11 +43,7 @@ def queues(request: PageRequest) -> Response:
         unserved={each.queue for each in found.unserved},
         breakers={queue: breaker for queue, breaker in breakers.items() if queue not in removed},
         removed_breakers=removed,
-        circuits={
-            queue: circuit.at(request.now)
-            for queue, circuit in CIRCUITS.values(store, app).items()
-            if queue not in removed
-        },
+        circuits={queue: circuit.at(request.now) for queue, circuit in Census(store, app).circuits().items()},
     )
 
 

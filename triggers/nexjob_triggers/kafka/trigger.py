@@ -8,11 +8,11 @@ from nexjob_connectors.kafka import Kafka
 from nexjob_core.brokers import Place, Position, Source, SourceContext, Trigger
 from nexjob_core.errors import BrokerError, ConfigError
 from nexjob_core.support.text import counted
-from nexjob_triggers.kafka.cluster import TIMEOUT, Cluster, Patience, Topic
+from nexjob_triggers.kafka.cluster import TIMEOUT, Catalog, Cluster, Patience, Topic
 from nexjob_triggers.kafka.cursor import Partition
 from nexjob_triggers.kafka.group import Group
 from nexjob_triggers.kafka.outset import Start
-from nexjob_triggers.kafka.placement import Placer, no_such_partition
+from nexjob_triggers.kafka.placement import Placement, Placer, no_such_partition
 from nexjob_triggers.kafka.rivals import share_faults
 from nexjob_triggers.kafka.seek import locate
 from nexjob_triggers.kafka.selection import Lookout, select
@@ -63,6 +63,7 @@ class KafkaTrigger(Trigger):
         self.group = group
         self.start = _start(start)
         self.partitions = None if partitions is None else _partition_numbers(partitions)
+        self.reads_a_share = partitions is not None
 
     def __repr__(self) -> str:
         read = repr(list(self.sources)) if self.pattern is None else f"pattern={self.pattern!r}"
@@ -79,7 +80,21 @@ class KafkaTrigger(Trigger):
             group_is_chosen=self.group is not None,
         )
 
+    def lag(self, context: SourceContext) -> int:
+        return sum(cursor.lag for cursor in self._try_placing(context)[1].cursors)
+
     def check(self, context: SourceContext) -> str:
+        catalog, placement, faults = self._try_placing(context)
+        if not catalog.topics:
+            return self._selection.no_match
+        lags = [cursor.lag for cursor in placement.cursors]
+        found = f"{counted(len(lags), 'partition')}, with a lag of {sum(lags):,}"
+        if self.pattern is not None:
+            found = f"{counted(len(catalog.topics), 'topic')} and {found}"
+        notes = " ".join([*placement.gaps, *filter(None, [faults])])
+        return f"{found}. {notes}" if notes else found
+
+    def _try_placing(self, context: SourceContext) -> tuple[Catalog, Placement, str | None]:
         """Places each partition as a start would, but joins no group and stores nothing."""
         name, selection = self._group(context), self._selection
         with closing(Cluster(self.connector, name)) as cluster:
@@ -94,14 +109,7 @@ class KafkaTrigger(Trigger):
                 faults = share_faults(group, catalog, partitions, partitions) if shared else None
         if problem := summary(by_topic(placement.faults) | catalog.faults) or placement.unanswered:
             raise BrokerError(problem)
-        if not catalog.topics:
-            return selection.no_match
-        lags = [cursor.lag for cursor in placement.cursors]
-        found = f"{counted(len(lags), 'partition')}, with a lag of {sum(lags):,}"
-        if self.pattern is not None:
-            found = f"{counted(len(catalog.topics), 'topic')} and {found}"
-        notes = " ".join([*placement.gaps, *filter(None, [faults])])
-        return f"{found}. {notes}" if notes else found
+        return catalog, placement, faults
 
     def find_sources(self, context: SourceContext) -> Sequence[str]:
         with closing(Cluster(self.connector, self._group(context))) as cluster:

@@ -73,6 +73,11 @@ class RabbitMQTrigger(Trigger):
             self.connector, self._topology, self.prefetch, self.dedupe, order, self._false_starts
         )
 
+    def lag(self, context: SourceContext) -> int | None:
+        with closing(self.connector.connect()) as session:
+            found = session.call(self._topology.look(session.channel))
+        return None if found is None else found.message_count
+
     def check(self, context: SourceContext) -> str:
         with closing(self.connector.connect()) as session:
             return session.call(self._topology.inspect(session.channel))

@@ -12,7 +12,7 @@ from nexjob_core.messages.message import Message
 from nexjob_core.support import validation
 from nexjob_core.support.durations import Duration, seconds
 from nexjob_triggers import eventbridge, sns
-from nexjob_triggers.sqs.queue import Queue
+from nexjob_triggers.sqs.queue import Counts, Queue
 from nexjob_triggers.sqs.source import LONGEST_VISIBILITY, SqsSource
 
 UNWRAPPERS = {"sns": sns.unwrap, "eventbridge": eventbridge.unwrap}
@@ -67,11 +67,17 @@ class SqsTrigger(Trigger):
             self.connector, self._address, self.max_polls, self.wait_time, self.visibility_timeout
         )
 
+    def lag(self, context: SourceContext) -> int:
+        return self._counts().visible
+
     def check(self, context: SourceContext) -> str:
-        with closing(self.connector.client(impatient=True)) as client:
-            counts = Queue(self.connector, client, self._address).check()
+        counts = self._counts()
         kind = "FIFO" if self._address.is_fifo else "standard"
         return f"a {kind} queue, with about {counts.visible:,} waiting and {counts.in_flight:,} in flight"
+
+    def _counts(self) -> Counts:
+        with closing(self.connector.client(impatient=True)) as client:
+            return Queue(self.connector, client, self._address).check()
 
 
 def _whole_seconds(duration: Duration, what: str, most: int) -> int:
