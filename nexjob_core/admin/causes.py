@@ -10,6 +10,7 @@ from nexjob_core.store import LIVE, Error, JobCount, JobRow, State, Store, Where
 from nexjob_core.support.frames import is_library
 
 _FRAME = re.compile(r'^[ |]*File "(.+)", line (\d+), in (.+)$', re.MULTILINE)
+_CODE = re.compile(r"\nCode: (\S+)\n$")
 
 
 @dataclass
@@ -25,6 +26,12 @@ class Group:
 class Example(NamedTuple):
     job: int
     error: Error
+
+    @property
+    def title(self) -> str:
+        """The error's type, and its code unless the message has that."""
+        code = _CODE.search(self.error.traceback[-100:])
+        return f"{self.error.type} ({code[1]})" if code else self.error.type
 
     @property
     def place(self) -> str | None:

@@ -36,7 +36,7 @@ def following(store: Store, app: str, cause: str) -> Callable[[Sequence[JobRow],
     """Call it before the retry. Give the result each page of jobs that was tried, and how many were taken."""
     latest = store.find(Where(app=app, cause=cause), limit=1, newest_first=True)
     example = causes.example_among(store, app, cause, latest)
-    follower = Follower(store, app, cause, example.error.type if example else "")
+    follower = Follower(store, app, cause, example.title if example else "")
 
     def follow(tried: Sequence[JobRow], taken: int) -> None:
         if 0 < taken < len(tried):  # a job that was refused has not failed again

@@ -103,7 +103,7 @@ def _failure_rows(app: App) -> list[list[object]]:
     rows: list[list[object]] = []
     for group in causes.groups(app.store.job_counts(app.name, by_cause=True))[:MOST_CAUSES]:
         example = causes.example(app.store, app.name, group)
-        error = " ".join(f"{example.error.type}: {example.error.message}".split()) if example else ""
+        error = " ".join(f"{example.title}: {example.error.message}".split()) if example else ""
         names = storable(", ".join(group.names), 60)
         rows.append([group.cause, names, group.failed, group.retrying, storable(error, 100)])
     return rows

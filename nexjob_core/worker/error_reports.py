@@ -31,11 +31,13 @@ def describe(error: BaseException, handler: object = None) -> Error:
     if text is None:
         frames = "".join(traceback.format_tb(_own_frames(error)))
         text = f"Traceback (most recent call last):\n{frames}{type_name(error)}: {_message(error)}\n"
+    if len(causes) == 1 and (code := next(iter(causes))[1]) not in message:
+        text += f"Code: {code}\n"  # nothing else would show why it is a cause of its own
     return Error(
         type=storable(type_name(shown).removeprefix("nexjob_core.errors."), 255),
         message=storable(message, LONGEST_MESSAGE),
         traceback=storable(text, LONGEST_TRACEBACK),
-        fingerprint=blake2b("".join(sorted(causes)).encode(), digest_size=6).hexdigest(),
+        fingerprint=blake2b("".join(sorted(each for each, _ in causes)).encode(), digest_size=6).hexdigest(),
     )
 
 

@@ -5,7 +5,7 @@ It is made of types, lines of code and status codes, and never of a message, whi
 
 import linecache
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
 from traceback import walk_tb
@@ -19,14 +19,18 @@ _WORD = re.compile(r"[A-Za-z][A-Za-z0-9._]{0,59}")
 _SQLSTATE = re.compile(r"[0-9A-Z]{5}")
 
 
-def identity(error: BaseException, frames: TracebackType | None, package: str) -> str:
-    """`package` is the handler's. It is the app's own even if it is installed among the libraries."""
+def identity(error: BaseException, frames: TracebackType | None, package: str) -> tuple[str, str]:
+    """Also returns its code, if it has one.
+
+    `package` is the handler's. It is the app's own even if it is installed among the libraries.
+    """
     stack = list(walk_tb(frames))
     own = [each for each in stack if _is_own(each[0], package)]
     places = [_place(*each) for each in dict.fromkeys(own[-1:] + stack[-1:])]
     root = causes(error)[-1]
-    wrapped = () if root is error else (type_name(root), *_codes(root))
-    return ascii((type_name(error), places, *_codes(error), *wrapped))
+    wrapped = () if root is error else (type_name(root),)
+    code = _code(error) or (_code(root) if wrapped else "")
+    return ascii((type_name(error), places, *wrapped)) + code, code
 
 
 def type_name(error: BaseException) -> str:
@@ -79,10 +83,10 @@ _READERS: tuple[Callable[[Any], object], ...] = (
 )
 
 
-def _codes(error: BaseException) -> Iterator[object]:
-    """Each is one of a few values, so none can split one fault into thousands of causes."""
+def _code(error: BaseException) -> str:
+    """It is one of a few values, so it cannot split one fault into thousands of causes."""
     for read in _READERS:
         with suppress(BaseException):  # any attribute of a handler's exception may raise
             if (code := read(error)) is not None:
-                yield code
-                return
+                return str(code)
+    return ""

@@ -106,6 +106,14 @@ def test_a_code_tells_errors_of_one_type_and_line_apart(one, other):
     assert cause_of(throw, one) != cause_of(throw, other)
 
 
+def test_a_code_that_the_message_lacks_is_shown():
+    class Refused(Exception):
+        status_code = 401
+
+    titles = [causes.Example(1, describe(Refused(text))).title for text in ("No", "HTTP 401")]
+    assert [title.rpartition(".")[2] for title in titles] == ["Refused (401)", "Refused"]
+
+
 def test_an_attribute_that_only_looks_like_a_status_splits_nothing():
     class Refused(Exception):
         def __init__(self, status):
