@@ -7,7 +7,6 @@ from nexjob_core.admin.tenants import tenant_label
 from nexjob_core.errors import ConfigError, Conflict
 from nexjob_core.fleet.shared import (
     CIRCUITS,
-    GAPS,
     IDENTITY,
     PAUSED_BINDINGS,
     PAUSED_QUEUES,
@@ -72,8 +71,6 @@ def forget(store: Store, app: str, kind: Kind, name: str, declared: Container[st
         forgetting.forget(store, app, kind, name)
     except Conflict:
         raise ConfigError("A process has just started or stopped. Try again.") from None
-    if kind is Kind.BINDING:
-        store.put([GAPS.put(app, name, None)])
 
 
 def set_schedule_paused(store: Store, app: str, name: str, schedule: ScheduleSettings, paused: bool) -> bool:

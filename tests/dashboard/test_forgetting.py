@@ -37,7 +37,7 @@ def test_status_names_the_command_which_keeps_the_positions_and_the_pause(earlie
     project.run("bindings", "forget", "shop:app", "orders")
 
     left = {record.key for record in earlier.store.shared_values("shop/") if "orders" in record.key}
-    assert left == {"shop/position/events/orders 0", "shop/paused-binding/orders"}
+    assert left == {"shop/position/events/orders 0", "shop/paused-binding/orders", "shop/gap/orders"}
 
 
 def test_the_button_forgets_only_what_is_neither_run_nor_declared(earlier, shop, client_of):
