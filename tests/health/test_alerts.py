@@ -229,6 +229,14 @@ def test_a_queue_whose_worker_takes_nothing_has_stalled(app, views):
     assert views.are_well()
 
 
+def test_a_scheduled_job_that_its_worker_leaves_overdue_has_stalled(app, views):
+    app.store.enqueue([job(delay=3600)])
+    for seconds, expected in ((3000, {}), (1000, {"queue-stalled": "critical"})):
+        app.store.clock.advance(seconds)
+        beat(app, worker=WORKER)
+        assert severities(views) == expected
+
+
 @pytest.mark.one_store
 @pytest.mark.parametrize("held_by", ["pause", "throttle"])
 def test_a_queue_that_is_meant_to_wait_has_not_stalled(app, views, held_by):

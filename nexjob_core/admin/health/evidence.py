@@ -1,7 +1,7 @@
 """Reads what the store knows of an app's health. It writes nothing, and scans no history."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -88,8 +88,8 @@ class Evidence:
     circuits: dict[str, Circuit] = field(default_factory=dict)
     tenant_breakers: dict[str, list[TenantBreaker]] = field(default_factory=dict)
     schedules: list[ScheduleEvidence] = field(default_factory=list)
-    future_only: set[tuple[str, str]] = field(default_factory=set)
-    """The queues and names whose unfinished jobs are all scheduled."""
+    only_scheduled: set[tuple[str, str]] = field(default_factory=set)
+    """Of the job types that no worker runs, those whose unfinished jobs are all scheduled."""
     oldest_unserved: dict[tuple[str, str], JobRow] = field(default_factory=dict)
     stalled: dict[str, JobRow] = field(default_factory=dict)
     """For each queue that has stalled although a worker serves it, a job that has long been due."""
@@ -186,48 +186,56 @@ class Reader:
             evidence.schedules.append(ScheduleEvidence(name, due, name in running, paused_at))
 
     def _unserved(self, evidence: Evidence, job_counts: list[JobCount]) -> None:
-        present = {(each.queue, each.name, each.state) for each in job_counts}
-        under_way = (State.WAITING, State.ENQUEUED, State.PROCESSING)
-        unserved = sorted(evidence.overview.unserved, key=lambda each: -each.count)
-        for rank, each in enumerate(unserved):
-            job_type = each.queue, each.name
-            if not any((*job_type, state) in present for state in under_way):
-                evidence.future_only.add(job_type)
-            # With no worker, nothing moves a job on from `scheduled`, so only its time tells that it is due.
-            if rank < EXPLAINED and (self.explains or job_type in evidence.future_only):
-                where = Where(app=self.app, states=LIVE, queues=(each.queue,), names=(each.name,))
-                if job_type in evidence.future_only:
-                    where = replace(where, due_before=evidence.now)
-                if job := self._first(("unserved", job_type), where):
-                    evidence.oldest_unserved[job_type] = job
+        unserved = {(each.queue, each.name) for each in evidence.overview.unserved}
+        theirs = [each for each in job_counts if each.state in LIVE and (each.queue, each.name) in unserved]
+        under_way = {(each.queue, each.name) for each in theirs if each.state is not State.SCHEDULED}
+        evidence.only_scheduled = unserved - under_way
+        # With no worker, nothing moves a job on from `scheduled`, so only its time tells that it is due.
+        scheduled = [each for each in theirs if (each.queue, each.name) in evidence.only_scheduled]
+        oldest = [*self._due("unserved", scheduled, evidence.now)]
+        largest = sorted(evidence.overview.unserved, key=lambda each: -each.count)[:EXPLAINED]
+        for each in largest if self.explains else ():
+            where = Where(app=self.app, states=LIVE, queues=(each.queue,), names=(each.name,))
+            if (each.queue, each.name) in under_way and (job := self._first(where, where)):
+                oldest.append(job)
+        evidence.oldest_unserved = {(job.queue, job.name): job for job in oldest}
 
     def _stalls(self, evidence: Evidence, job_counts: list[JobCount]) -> None:
         store, app, found, long_ago = self.store, self.app, evidence.overview, evidence.now - STALL
         unserved = {(each.queue, each.name) for each in found.unserved}
         held = {queue.name for queue in found.queues if queue.paused or queue.breaker not in (None, "closed")}
         held |= {queue for queue, breakers in evidence.tenant_breakers.items() if breakers}
-        due = [
+        free = [
             each
             for each in job_counts
-            if each.state is State.ENQUEUED
+            if each.state in (State.ENQUEUED, State.SCHEDULED)
             and each.queue not in held
             and (each.queue, each.name) not in unserved
         ]
-        if not due:
+        if not free:
             return
         moving = {minute.queue for minute in store.minutes(app, long_ago)}
         throttles = THROTTLE_SETTINGS.values(store, app).values()
         rationed = {name for each in throttles if each.rate and each.per >= STALL for name in each.jobs}
-        still = [each for each in due if each.queue not in moving and each.name not in rationed]
+        still = [each for each in free if each.queue not in moving and each.name not in rationed]
+        evidence.stalled = {job.queue: job for job in self._due("stalled", still, long_ago)}
+
+    def _due(self, purpose: str, among: list[JobCount], before: float) -> Iterator[JobRow]:
+        """For the first few job types that have one, a job that fell due before then.
+
+        It asks about all the types at once, so it takes one query if there is none.
+        """
         for _ in range(EXPLAINED):
-            queues, names = sorted({each.queue for each in still}), sorted({each.name for each in still})
             where = Where(
-                app=app, states=(State.ENQUEUED,), queues=(*queues,), names=(*names,), due_before=long_ago
+                app=self.app,
+                states=tuple(sorted({each.state for each in among})),
+                queues=tuple(sorted({each.queue for each in among})),
+                names=tuple(sorted({each.name for each in among})),
             )
-            if not still or not (job := self._first(("stalled", *queues), where)):
+            if not among or not (job := self._first((purpose, where), replace(where, due_before=before))):
                 return
-            evidence.stalled[job.queue] = job
-            still = [each for each in still if each.queue != job.queue]
+            yield job
+            among = [each for each in among if (each.queue, each.name) != (job.queue, job.name)]
 
     def _failures(self, evidence: Evidence) -> None:
         evidence.failures = self.failures()

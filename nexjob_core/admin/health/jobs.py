@@ -144,8 +144,8 @@ def _stalled(queue: QueueOverview, job: JobRow, evidence: Evidence) -> Alert:
         Severity.CRITICAL if is_idle else Severity.WARNING,
         queue.name,
         f"The queue {queue.name} has stalled",
-        f"It has {counted(queue.jobs[State.ENQUEUED], 'job')} due, and none has ended in {STALL / 60:.0f} "
-        f"minutes. {'A worker has free slots.' if is_idle else 'They wait for jobs that are running.'}",
+        f"Job {job.id} is due, and none of the queue's has ended in {STALL / 60:.0f} minutes. "
+        f"{'A worker has free slots.' if is_idle else 'It waits for jobs that are running.'}",
         job.run_at,
         "See the workers' logs, and whether a throttle has a permit free."
         if is_idle
@@ -158,15 +158,19 @@ def _unserved(evidence: Evidence) -> Iterator[Alert]:
     for each in sorted(evidence.overview.unserved, key=lambda each: -each.count):
         oldest = evidence.oldest_unserved.get(job_type := (each.queue, each.name))
         times = filter(
-            None, [oldest.created_at if oldest else None, evidence.stopped_at.get((Kind.JOB, each.name))]
+            None,
+            [
+                oldest.run_at if oldest and oldest.run_at <= evidence.now else None,
+                evidence.stopped_at.get((Kind.JOB, each.name)),
+            ],
         )
-        is_due = oldest is not None or job_type not in evidence.future_only
+        is_due = oldest is not None or job_type not in evidence.only_scheduled
         yield Alert(
             AlertKind.JOBS_UNSERVED,
             Severity.CRITICAL if is_due else Severity.WARNING,
             each.name,
             f"No live worker runs {each.name}",
-            f"{counted(each.count, 'job')} in {each.queue}{'' if is_due else ', for later'}.",
+            f"{counted(each.count, 'job')} in {each.queue}{'' if is_due else ', all scheduled'}.",
             max(times, default=None),
             "Start a worker that has the job and serves its queue. If the job was renamed, list its old name "
             "in aliases=. If it is gone for good, run: nexjob jobs cancel"
