@@ -10,6 +10,7 @@ from nexjob_core.store import LIVE, JobRow, State, Store, Where
 from nexjob_core.support.text import counted
 
 MOST_TRIED = 100
+MOST_OF_A_KIND = 1000
 MOST_WAITING = 400
 MOST_READS = 4
 """Only a job's details name its parents, and they come with its body. So the search for children is short."""
@@ -40,33 +41,47 @@ def consequences(store: Store, action: Action, selection: Selection, found: Samp
         return []
     parts = list(action.narrowed(selection))
 
-    def count(state: State, **fields: object) -> int:
-        within = (part for part in parts if state in (part.where.states or ()))
-        return sum(part.narrowed(states=(state,), **fields).count(store) for part in within)
-
     if found.is_all:
-        running = sum(job.state is State.PROCESSING for job in found.jobs)
-        keys = sum(job.holds_key for job in found.jobs)
+        running = _text(sum(job.state is State.PROCESSING for job in found.jobs), True, "running job")
+        keys = _text(sum(job.holds_key for job in found.jobs), True, "held key")
     else:
-        running = count(State.PROCESSING)
-        keys = 0 if selection.where.holds_key is False else count(State.FAILED, holds_key=True)
+        running = _text(*_among(store, parts, State.PROCESSING), "running job")
+        keys = _text(*_among(store, parts, State.FAILED, holds_key=True), "held key")
     sentences = []
     if running:
-        sentences.append(f"It asks {counted(running, 'running job')} to stop. A job may finish first.")
+        sentences.append(f"It asks {running} to stop. A job may finish first.")
     if keys:
         stays = " A job that has failed stays failed." if action is CANCEL else ""
-        sentences.append(
-            f"It frees {counted(keys, 'held key')}, so the jobs that are left waiting can run.{stays}"
-        )
+        sentences.append(f"It frees {keys}, so the jobs that are left waiting can run.{stays}")
     if not any(state in LIVE for part in parts for state in part.where.states or ()):
         return sentences
     children, is_all = _children(store, selection.app, found.jobs) if found.is_all else (0, False)
     if children:
-        waiting = f"{'' if is_all else 'at least '}{counted(children, 'other job')}"
+        waiting = _text(children, is_all, "other job")
         sentences.append(f"It also cancels {waiting} that cannot run without what it takes.")
     elif not is_all:
         sentences.append("If another job waits for one of these to succeed, it is cancelled too.")
     return sentences
+
+
+def _text(count: int, is_all: bool, noun: str) -> str:
+    return f"{'' if is_all else 'at least '}{counted(count, noun)}" if count else ""
+
+
+def _among(
+    store: Store, parts: list[Selection], state: State, holds_key: bool | None = None
+) -> tuple[int, bool]:
+    """How many of the app's few jobs of this kind are selected, and whether it has looked at them all.
+
+    It lists them first, since a search by a common tag would read the whole history.
+    """
+    for part in parts:
+        if state in (part.where.states or ()):
+            few = store.find(Where(app=part.app, states=(state,), holds_key=holds_key), limit=MOST_OF_A_KIND)
+            ids = {job.id for job in few}
+            named = ids if part.where.ids is None else ids.intersection(part.where.ids)
+            return part.narrowed(ids=tuple(named)).count(store), len(few) < MOST_OF_A_KIND
+    return 0, True
 
 
 def _children(store: Store, app: str, jobs: list[JobRow]) -> tuple[int, bool]:

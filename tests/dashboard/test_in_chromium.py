@@ -241,6 +241,33 @@ def test_on_a_phone_the_buttons_follow_the_rows_and_nothing_covers_the_paging(pa
     expect(page.locator("tbody tr").first).to_contain_text(f"#{ids[-1]}")
 
 
+def test_from_a_holder_to_its_keys_jobs_with_a_password_in_the_address(page, shop, busy_shop, monkeypatch):
+    monkeypatch.setenv("NEXJOB_DASHBOARD_PASSWORD", "sesame")
+    page = page.context.new_page()  # the fixture's own would take the password for another host
+    in_order = [f"charge #{busy_shop + n}" for n in range(3)]
+    with serving([shop], port=0) as url:
+        page.goto(f"{url.replace('//', '//ann:sesame@')}apps/shop/jobs/{busy_shop}")
+        expect(page.locator("#behind tbody th")).to_have_text(in_order[1:])
+        with page.expect_download() as download:
+            page.get_by_role("link", name="Download").click()
+        assert download.value.suggested_filename == f"job-{busy_shop}.json"
+        stored = page.locator("#facts small").first.inner_text()
+
+        page.locator("#origin").get_by_role("link", name="ann").click()
+        page.get_by_role("link", name="Oldest first").click()
+        for since in (stored, "2h "):
+            page.get_by_label("Since").fill(since)
+            with page.expect_navigation():
+                page.keyboard.press("Enter")
+            expect(page.locator("tbody th")).to_have_text(in_order)
+            expect(page.get_by_role("link", name="Waiting 2")).to_be_visible()
+        page.get_by_label(f"Select job {busy_shop}").check()
+        page.reload()
+        button(page, "Retry").click()
+        expect(page.get_by_role("status")).to_have_text("Retried 1 job.")
+    assert [record.who for record in records(shop.store, "shop", size=2)] == ["ann"]
+
+
 def test_without_scripts_an_action_with_nothing_ticked_leads_back_to_the_list(chromium, shop):
     finish(shop, [job()])
     with (

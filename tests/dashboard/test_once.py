@@ -141,13 +141,15 @@ def test_a_job_that_was_retried_while_the_question_stood_is_not_deleted(shop, cl
     assert counts(shop) == {"enqueued": 1}
 
 
-def test_cancel_tells_apart_what_it_cancelled_freed_and_only_asked_to_stop(app, client_of):
+def test_cancel_tells_apart_what_it_cancelled_freed_and_only_asked_to_stop(app, client_of, monkeypatch):
     finish(app, [job(key=b"ann", order_hash=1)], hold=True)
     app.store.enqueue([job()] * 5)
     running = [claim.id for claim in start(app, 3)]
     client, jobs = client_of(app), app.find(name="charge")
     question = client.get("confirm?verb=cancel&name=charge")
     assert re.search("It asks 3 running jobs to stop.*It frees 1 held key", text_of(question))
+    monkeypatch.setattr(effects, "MOST_TRIED", 2)
+    assert re.search("It asks 3 running jobs.*frees 1 held key", " ".join(jobs.consequences(actions.CANCEL)))
     assert jobs.cancel(dry_run=True) == Outcome(3, stopping=3, unblocked=1)
 
     client.post(**form(question, "Cancel 6 jobs"))
