@@ -107,10 +107,16 @@ def overview(
         of_queue[job_count.queue].append(job_count)
     beats = PROCESSES.read(store, app)
     live = [beat.value for beat in beats.values() if beat.age <= beat.value.timeout]
-    queues = {validation.queue_name(app, None), *(job.value.queue for job in JOBS.read(store, app).values())}
     pause = PAUSED_QUEUES.get(store, app, "")
     paused, now = pause.value.queues if pause else frozenset(), store.info().now
     census = Census(store, app, live)
+    queues = {
+        validation.queue_name(app, None),
+        *(name for kind, name, _ in census.removed() if kind is Kind.QUEUE),
+    }
+    queues |= {
+        job.queue for name, job in JOBS.values(store, app).items() if not census.is_removed(Kind.JOB, name)
+    }
     circuits = {queue: circuit.at(now) for queue, circuit in census.circuits().items()}
     return Overview(
         app=app,

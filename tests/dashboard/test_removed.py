@@ -155,6 +155,13 @@ def test_the_pages_mark_what_is_removed_and_offer_only_to_forget_it(deployed, cl
     assert text_of(client.get("workers")).count("Forget") == len(EXTRAS)
 
 
+def test_a_removed_queue_with_no_jobs_can_only_be_forgotten(deployed, client_of):
+    deployed.find(state="failed").delete()
+    assert "0/s Forget" in text_of(client_of(deployed).get("queues"))
+    deployed.operator().forget(Kind.QUEUE, "reports")
+    assert "reports" not in text_of(client_of(deployed).get("queues"))
+
+
 def test_an_action_on_what_is_removed_is_refused(deployed):
     for act, name in [
         (deployed.run_schedule, "report"),

@@ -100,7 +100,7 @@ def test_breakers_are_shown_and_reset_for_one_tenant_or_for_all(hooks, client_of
 def test_a_throttle_says_that_its_limits_are_for_each_tenant(hooks, client_of):
     use_permits(hooks, "psp", a=2, b=3)
     shown = text_of(client_of(hooks).get("throttles"))
-    assert "psp Per tenant charge 5 in all, up to 3 each 9 in 1 s each" in shown
+    assert "psp Per tenant no worker charge 5 in all, up to 3 each 9 in 1 s each" in shown
 
 
 def test_only_the_queues_page_counts_tenants_and_its_readers_share_the_count(
