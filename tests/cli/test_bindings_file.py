@@ -246,7 +246,7 @@ def test_the_doctor_finds_a_missing_topic_and_a_job_that_nobody_declares(project
     project.run("worker", "nexjob.toml", "--drain")
     text = FILE.replace('module = "shop"', "").replace('"orders"', f'"{topic}"').replace('"audit"', '"audti"')
     (project.folder / "nexjob.toml").write_text(text)
-    lines = project.run("doctor", "nexjob.toml", status=1).stdout.splitlines()
+    lines = project.run("doctor", "nexjob.toml", "--setup-only", status=1).stdout.splitlines()
     assert [line.split(":")[0].split() for line in lines[:-1]] == [
         ["ok", "store"],
         ["ok", "connector", "events"],

@@ -160,9 +160,10 @@ def test_a_retry_tells_of_the_jobs_in_back_off_and_takes_those_that_failed_latel
 
 def test_doctor_verifies_the_stores_invariants_and_names_the_job_that_breaks_one(project, shop, store_url):
     lost = shop.jobs["charge"].enqueue().id
-    assert "invariants: they all hold" in project.run("doctor", "shop:app", "--verify").stdout
+    verify = ("doctor", "shop:app", "--verify", "--setup-only")
+    assert "invariants: they all hold" in project.run(*verify).stdout
 
     ledger = Ledger(store_url)
     ledger.run(f"delete from {'nexjob_' if ledger.is_sqlite else 'nexjob_store.'}live")
 
-    assert f"This fails for job {lost}." in project.run("doctor", "shop:app", "--verify", status=1).stdout
+    assert f"This fails for job {lost}." in project.run(*verify, status=1).stdout
