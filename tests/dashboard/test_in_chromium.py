@@ -10,7 +10,9 @@ from nexjob_core import Breaker, State, Throttle
 from nexjob_core.cli.dashboard import serving
 from nexjob_core.dashboard.readings import Readings
 from nexjob_core.fleet.audit import records
-from nexjob_core.fleet.shared import CIRCUITS
+from nexjob_core.fleet.gaps import adding_gaps
+from nexjob_core.fleet.shared import BINDINGS, CIRCUITS
+from nexjob_core.fleet.values import BindingSettings
 from nexjob_core.policies.breaker import Circuit, Stage
 from nexjob_core.store import Grant
 from tests.dashboard.helpers import SECTIONS, announce, finish, job, skip_messages
@@ -108,6 +110,8 @@ def test_going_back_keeps_the_same_jobs_ticked_after_more_have_arrived(page, sho
 
 
 def test_a_double_click_on_a_slow_connection_takes_each_action_once(page, shop, busy_shop, visit):
+    gone = BINDINGS.put("shop", "gone", BindingSettings("events", ("gone",), ("charge",)))
+    shop.store.put([gone, adding_gaps(shop.store, "shop", "orders", ["Retention took 7 records."], 7)])
     on_their_way, expected = [], []
     page.route(
         "**/apps/shop/*/*",
@@ -119,6 +123,8 @@ def test_a_double_click_on_a_slow_connection_takes_each_action_once(page, shop, 
         ("queues?q=payments", "Pause payments", "queues pause"),
         ("queues?q=payments", "Resume payments", "queues resume"),
         ("bindings", "Pause orders", "bindings pause"),
+        ("bindings", "Acknowledge", "bindings acknowledge"),
+        ("bindings", "Forget the binding gone", "bindings forget"),
         ("schedules", "Run now", "schedules run"),
         ("schedules", "Pause nightly", "schedules pause"),
         ("confirm?verb=replay&state=succeeded&back=jobs", "Replay 1 job", "jobs replay"),
