@@ -85,6 +85,8 @@ class Recorded(Struct):
 
 
 class LogStore(SqlStore, Protocol):
+    has_log: bool
+
     def look(self, app: str) -> list[Supply]: ...
 
     def lease(
@@ -122,4 +124,4 @@ def stays_in_log(transition: Transition) -> bool:
 
 
 def has_log(store: Store) -> bool:
-    return hasattr(store, "lease")
+    return getattr(store, "has_log", False)

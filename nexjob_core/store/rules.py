@@ -51,19 +51,6 @@ def parkings(order_hashes: Iterable[int | None], occupied: set[int]) -> list[boo
     return parked
 
 
-def chains(order_hashes: Sequence[int | None], ids: Sequence[int]) -> tuple[list[int | None], list[bool]]:
-    """For jobs added to these keys together: the next job of each, and whether it is another's next."""
-    following: list[int | None] = [None] * len(order_hashes)
-    linked = [False] * len(order_hashes)
-    last: dict[int, int] = {}
-    for position, order_hash in enumerate(order_hashes):
-        if order_hash is not None:
-            if order_hash in last:
-                following[last[order_hash]], linked[position] = ids[position], True
-            last[order_hash] = position
-    return following, linked
-
-
 def unclaimed_state(waits: bool, run_at: float, now: float) -> str:
     if waits:
         return _WAITING
@@ -115,8 +102,6 @@ class LiveJob(Struct, gc=False):
     awaits: int | None
     has_dependencies: bool | None
     """Whether it may have a parent, a child, or a dedupe key with a policy."""
-    next: int | None = None
-    """In a store that chains a key's jobs, the one that was stored behind it."""
 
     @property
     def waited(self) -> float:

@@ -7,22 +7,34 @@ import psycopg
 import pytest
 
 from nexjob_core.testing.store_contract import Backend, connect, peer, store  # noqa: F401
+from tests.servers import mysql
 
-TABLES_OF_JOBS = ("live", "history", "inputs", "attempts")
+SQL_BACKENDS = ["sqlite", "postgres", "mysql", pytest.param("mariadb", marks=pytest.mark.thorough)]
 
 
-def sql_backend(url, connect_directly, prefix, more_tables):
+def connect_directly(url):
+    if url.startswith("sqlite"):
+        return sqlite3.connect(url.removeprefix("sqlite:///"))
+    return mysql.connect(url) if url.startswith("mysql") else psycopg.connect(url)
+
+
+def run_sql(url, statement):
+    """Commits it, and returns its rows. Each `{}` becomes the prefix of the store's tables."""
+    with closing(connect_directly(url)) as connection:
+        cursor = connection.cursor()
+        cursor.execute(statement.replace("{}", "nexjob_store." if url.startswith("postgres") else "nexjob_"))
+        found = list(cursor.fetchall()) if cursor.description else []
+        connection.commit()
+        return found
+
+
+def sql_backend(url, more_tables=("edges", "successes")):
     def pretend_upgrade(version, oldest):
-        with closing(connect_directly()) as connection:
-            connection.execute(f"update {prefix}meta set version = {version}, oldest = {oldest}")
-            connection.commit()
+        run_sql(url, f"update {{}}meta set version = {version}, oldest = {oldest}")
 
     def count_traces():
-        with closing(connect_directly()) as connection:
-            return sum(
-                len(connection.execute(f"select 1 from {prefix}{table}").fetchall())
-                for table in (*TABLES_OF_JOBS, *more_tables)
-            )
+        tables = ("live", "history", "inputs", "attempts", "segments", *more_tables)
+        return sum(run_sql(url, f"select count(*) from {{}}{table}")[0][0] for table in tables)
 
     return Backend(url, pretend_upgrade, count_traces)
 
@@ -34,16 +46,22 @@ def memory_backend():
 
 @pytest.fixture
 def sqlite_backend(tmp_path):
-    return sql_backend(
-        f"sqlite:///{tmp_path}/jobs.db", lambda: sqlite3.connect(tmp_path / "jobs.db"), "nexjob_", ["edges"]
-    )
+    return sql_backend(f"sqlite:///{tmp_path}/jobs.db")
 
 
 @pytest.fixture
 def postgres_backend(postgres_url):
-    return sql_backend(
-        postgres_url, lambda: psycopg.connect(postgres_url), "nexjob_store.", ["dependencies", "segments"]
-    )
+    return sql_backend(postgres_url, ["dependencies"])
+
+
+@pytest.fixture
+def mysql_backend(mysql_url):
+    return sql_backend(mysql_url)
+
+
+@pytest.fixture
+def mariadb_backend(mariadb_url):
+    return sql_backend(mariadb_url)
 
 
 def pytest_collection_modifyitems(items):

@@ -3,21 +3,24 @@ from contextlib import closing
 
 import psycopg
 import pytest
+from pymysql.constants import CLIENT
 
 from nexjob_core.errors import OutdatedSchema
 from nexjob_core.store import ABSENT, Grant, Put, State
 from nexjob_core.testing.store_contract import *  # noqa: F403
 from nexjob_core.testing.store_contract.helpers import APP, NAME, QUEUE, claim, ids, job, to
 from nexjob_core.testing.store_contract.schema import assert_usable
+from tests.servers import mysql
+from tests.store.conftest import SQL_BACKENDS
 
 
 # Memory is SQLite again.
-@pytest.fixture(params=[pytest.param("memory", marks=pytest.mark.thorough), "sqlite", "postgres"])
+@pytest.fixture(params=[pytest.param("memory", marks=pytest.mark.thorough), *SQL_BACKENDS])
 def backend(request):
     return request.getfixturevalue(f"{request.param}_backend")
 
 
-@pytest.fixture(params=["sqlite", "postgres"])
+@pytest.fixture(params=SQL_BACKENDS)
 def durable_backend(request):
     return request.getfixturevalue(f"{request.param}_backend")
 
@@ -26,6 +29,10 @@ def run_by_hand(url, script):
     if url.startswith("sqlite"):
         with closing(sqlite3.connect(url.removeprefix("sqlite:///"))) as connection:
             connection.executescript(script)
+    elif url.startswith("mysql"):
+        connection = mysql.connect(url, autocommit=True, client_flag=CLIENT.MULTI_STATEMENTS)
+        with connection, connection.cursor() as cursor:
+            cursor.execute(script)
     else:
         with psycopg.connect(url, autocommit=True) as connection:
             connection.execute(script)

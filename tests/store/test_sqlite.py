@@ -9,9 +9,9 @@ from contextlib import closing
 
 import pytest
 
-from nexjob_core.errors import ConfigError, SchemaError, StoreUnavailable
+from nexjob_core.errors import ConfigError, StoreUnavailable
 from nexjob_core.store import Promoted, Put, State, open_store
-from nexjob_core.store.sqlite import database, schema
+from nexjob_core.store.sqlite import database
 from nexjob_core.testing.store_contract.helpers import (
     APP,
     HOUR,
@@ -107,17 +107,6 @@ def test_the_users_own_tables_and_version_are_left_alone(backend, connect, outsi
     assert outsider.execute("pragma user_version").fetchall() == [(42,)]
 
 
-def test_code_that_knows_only_format_1_may_start_until_a_job_has_a_tenant(store, monkeypatch):
-    add(store, job())
-    monkeypatch.setattr(schema, "MIGRATIONS", schema.MIGRATIONS[:1])
-    store.migrate()
-
-    add(store, job(tenant="acme"))
-
-    with pytest.raises(SchemaError, match="Upgrade nexjob"):
-        store.migrate()
-
-
 @pytest.mark.parametrize(
     ("damage", "rule"),
     [
@@ -145,7 +134,7 @@ def test_tenants_take_turns_within_a_claims_bound_in_bytes(store):
 def test_commits_are_flushed_to_disk(store):
     with store._database.write() as transaction:
         names = ("journal_mode", "synchronous", "fullfsync")
-        settings = [transaction.execute(f"pragma {name}").fetchone() for name in names]
+        settings = [transaction.connection.execute(f"pragma {name}").fetchone() for name in names]
 
     assert settings == [("wal",), (2,), (1,)]
 

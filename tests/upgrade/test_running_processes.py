@@ -51,7 +51,7 @@ def test_released_processes_work_on_through_an_upgrade(
 
     migration = current.start("migrate")
     traffic.until(lambda: has_ended(migration), "the migration")
-    if store_url.startswith("postgres"):
+    if store_url.startswith(("postgres", "sqlite")):
         new = replace_the_release(migration, old, released, current, traffic, folder)
     else:
         new = join_the_release(migration, old, released, current, traffic, brokers, journal, folder)

@@ -49,21 +49,6 @@ def wait_until_finished(store, worker):
     assert worker.poll() is None, worker.output()
 
 
-@pytest.mark.stores("sqlite")
-def test_a_running_released_worker_runs_jobs_with_tenants_and_no_other_starts(
-    store, old_worker, released, journal, folder
-):
-    (folder / "go").touch()
-    wait_until_finished(store, old_worker)
-    stop_cleanly(old_worker)
-
-    assert journal.by_key("entry") == {"mixed": list(range(6))}
-    assert store.verify() == store.tenant_counts(APP, 9) == []
-    probe = released.start("status")
-    assert probe.wait() != 0
-    assert "Upgrade nexjob" in probe.output()
-
-
 @pytest.mark.stores("redis", "mongodb")
 def test_a_released_worker_passes_keys_on_to_jobs_with_tenants(store, old_worker, current, journal, folder):
     delayed = current.call("enqueue_with", "delayed", {"tenant": "acme", "delay": 0.1})

@@ -1,14 +1,13 @@
-"""Decides which new jobs go to a log, and turns a batch of them into a `nexjob_store.new_jobs`."""
+"""Turns a batch of new jobs into a `nexjob_store.new_jobs`."""
 
-import random
-from collections import defaultdict
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import Any
 
 import msgspec
 
 from nexjob_core.store.hashes import key_hash
-from nexjob_core.store.log_protocol import SEGMENT_SIZE, SHARDS
+from nexjob_core.store.log_layout import Layout
 from nexjob_core.store.postgres.arguments import as_json, blobs, job_type_id, literal, log_id, texts, to_json
 from nexjob_core.store.values import NewJob
 
@@ -20,30 +19,17 @@ class NewJobs:
 
     def __init__(self, jobs: Sequence[NewJob], *, to_log: bool = True) -> None:
         self._given = jobs
-        self.order: list[int] = []
+        layout = Layout(jobs, to_log=to_log)
+        self.order = layout.order
         """For each job as it is sent, its position as it was given."""
-        self._names: list[dict[str, object]] = []
-        self._segment_of: list[int | None] = []
-        self._segments: list[tuple[int, int, int]] = []
-        by_name = defaultdict(list)
-        for position, job in enumerate(jobs):
-            by_name[job.app, job.name].append(position)
-        rows: list[int] = []
-        for (app, name), positions in by_name.items():
-            alike = [jobs[position] for position in positions]
-            if to_log and _fit_one_log(alike):
-                self._append(positions, alike)
-                continue
-            rows += positions
-            if any(job.order_hash is not None for job in alike):
-                streams = {job.stream for job in alike}
-                self._names.append(
-                    {"app": app, "name": name, "streams": None if None in streams else streams}
-                )
-                # What a log still has under a former name becomes rows too, so that it stays ahead.
-                aliases = {alias for job in alike for alias in job.aliases}
-                self._names += [{"app": app, "name": alias, "streams": None} for alias in aliases]
-        self.order += sorted(rows)
+        self._names: list[dict[str, Any]] = [
+            {"app": each.app, "name": each.name, "streams": each.streams}
+            | (_log_of(each.jobs[0]) if each.goes_to_log else {})
+            for each in layout.names
+        ]
+        logs = {(each["app"], each["name"]): each["log"] for each in self._names if "log" in each}
+        self._segments = [(logs[job.app, job.name], shard, size) for job, shard, size, _ in layout.segments]
+        self._segment_of = [number for number, each in enumerate(layout.segments, 1) for _ in each.positions]
 
     def columns(self, follows: Sequence[int] = ()) -> list[object]:
         """`follows` has the id of the job that emitted each, in the order given."""
@@ -88,29 +74,6 @@ class NewJobs:
             b"".join(bodies),
         ]
 
-    def _append(self, positions: list[int], jobs: list[NewJob]) -> None:
-        first = jobs[0]
-        job_type = job_type_id(first.app, first.queue, first.name)
-        log = log_id(job_type, first.priority, first.binding)
-        self._names.append(
-            {"app": first.app, "name": first.name, "log": log, "job_type": job_type}
-            | {"priority": first.priority, "binding": first.binding, "streams": {job.stream for job in jobs}}
-        )
-        shards: defaultdict[int | None, list[int]] = defaultdict(list)
-        for position, job in zip(positions, jobs, strict=True):
-            shards[None if job.order_hash is None else job.order_hash % SHARDS].append(position)
-        sizes = {
-            position: len(job.body or b"") + len(job.envelope or b"")
-            for position, job in zip(positions, jobs, strict=True)
-        }
-        for shard, members in shards.items():
-            for start in range(0, len(members), SEGMENT_SIZE):
-                segment = members[start : start + SEGMENT_SIZE]
-                its_shard = random.randrange(SHARDS) if shard is None else shard
-                self._segments.append((log, its_shard, max(map(sizes.__getitem__, segment))))
-                self._segment_of += [len(self._segments)] * len(segment)
-                self.order += segment
-
 
 def bare_job_columns(job: NewJob) -> list[object] | None:
     """The arguments of `nexjob_store.enqueue_one`, if they are all that the job has."""
@@ -119,23 +82,10 @@ def bare_job_columns(job: NewJob) -> list[object] | None:
     return [job_type_id(*job_type), *job_type, job.priority, job.envelope, job.body] if is_bare else None
 
 
-def _fit_one_log(jobs: list[NewJob]) -> bool:
-    """Jobs of one name may share keys, so either all of them go to one log or none does."""
-    queue, binding, priority = jobs[0].queue, jobs[0].binding, jobs[0].priority
-    return not any(
-        job.stream is None
-        or job.tenant is not None
-        or job.aliases
-        or job.queue != queue
-        or job.binding != binding
-        or job.priority != priority
-        or job.delay
-        or job.run_at is not None
-        or job.expires_after is not None
-        or job.parents
-        or (job.dedupe_key and job.dedupe_key.policy)
-        for job in jobs
-    )
+def _log_of(job: NewJob) -> dict[str, Any]:
+    job_type = job_type_id(job.app, job.queue, job.name)
+    log = log_id(job_type, job.priority, job.binding)
+    return {"log": log, "job_type": job_type, "priority": job.priority, "binding": job.binding}
 
 
 def _dedupe_policy(job: NewJob) -> bytes | None:

@@ -1,7 +1,6 @@
-"""The store on SQLite, in a file that several processes share or in memory.
+"""The relational store's dialect for SQLite, in a file that several processes share or in memory.
 
-The rules run in Python, under the file's one write lock. `store` says which calls take that lock, `database`
-owns the connections, and the statements are in the .sql files beside them.
+`transaction` runs the statements, and `database` owns the connections and the file's one write lock.
 """
 
 from nexjob_core.store.sqlite.store import SqliteStore

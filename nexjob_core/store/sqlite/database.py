@@ -13,7 +13,7 @@ from nexjob_core.store.clock import Clock
 from nexjob_core.store.sqlite import forks
 from nexjob_core.store.sqlite.errors import code_of, translated_errors
 from nexjob_core.store.sqlite.files import Files
-from nexjob_core.store.sqlite.transaction import Transaction
+from nexjob_core.store.sqlite.transaction import SqliteTransaction
 from nexjob_core.support.backoff import tries
 
 OLDEST_VERSION = (3, 35)
@@ -80,7 +80,7 @@ class Database:
             forks.guard(self)
 
     @contextmanager
-    def read(self) -> Iterator[Transaction]:
+    def read(self) -> Iterator[SqliteTransaction]:
         """A snapshot. In a file, it neither waits for a writer nor blocks one."""
         if self.path is None:
             with self.write() as transaction:
@@ -91,7 +91,7 @@ class Database:
             yield self.transaction(reader)
 
     @contextmanager
-    def write(self) -> Iterator[Transaction]:
+    def write(self) -> Iterator[SqliteTransaction]:
         deadline = time.monotonic() + BUSY_TIMEOUT
         with translated_errors(self), self._write_lock():
             with self._begin_writing(deadline) as writer:
@@ -139,8 +139,9 @@ class Database:
     def __str__(self) -> str:
         return str(self.path or "memory://")
 
-    def transaction(self, connection: sqlite3.Connection) -> Transaction:
-        return Transaction(connection, self._clock.now)
+    def transaction(self, connection: sqlite3.Connection) -> SqliteTransaction:
+        # In memory, which is for tests, jobs run in the order in which they were stored.
+        return SqliteTransaction(connection, self._clock.now, has_log=self.path is not None)
 
     @contextmanager
     def _borrow(self, idle: list[sqlite3.Connection]) -> Iterator[sqlite3.Connection]:

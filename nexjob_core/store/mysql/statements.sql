@@ -1,0 +1,79 @@
+-- name: session
+-- The optimizer's limits would turn a long list of ids into a scan, which would wait for rows that others have locked.
+set names utf8mb4, sql_mode = 'strict_all_tables,no_engine_substitution', autocommit = 0, sql_safe_updates = 0,
+    sql_select_limit = 18446744073709551615, timestamp = default
+    /*!80000 , range_optimizer_max_mem_size = 0 */ /*M!100304 , in_predicate_conversion_threshold = 0 */
+
+-- name: begin_read
+-- With these timeouts, the server ends the session of a process that freezes inside a transaction.
+set wait_timeout = :patience, net_write_timeout = :patience;
+set transaction isolation level repeatable read;
+start transaction with consistent snapshot, read only
+
+-- name: begin_write
+set wait_timeout = :patience, net_write_timeout = :patience, innodb_lock_wait_timeout = :patience + 2;
+set transaction isolation level read committed;
+start transaction
+
+-- name: begin_for_job
+-- The named lock tells `evict` whose session this is. The savepoint is gone if the transaction ends early.
+set names utf8mb4, autocommit = 0;
+do get_lock(:name, 0);
+set session transaction isolation level read committed;
+start transaction;
+savepoint nexjob_job
+
+-- name: resume_for_store
+release savepoint nexjob_job;
+set wait_timeout = :patience, net_write_timeout = :patience, innodb_lock_wait_timeout = :patience + 2
+
+-- name: commit
+commit and no chain no release;
+set wait_timeout = 600
+
+-- name: rollback
+rollback and no chain no release;
+set wait_timeout = 600
+
+-- name: lock
+select 1 into @nexjob from nexjob_lock for update
+
+-- name: lock_ids
+select 1 into @nexjob from nexjob_ids for update
+
+-- name: lock_schema
+select get_lock(concat('nexjob ', crc32(database())), :seconds)
+
+-- name: now
+select timestampdiff(microsecond, '1970-01-01', utc_timestamp(6)) / 1e6
+
+-- name: up_since
+-- The middle bits of this number are the time at which the server started.
+select uuid_short() >> 24 & 4294967295
+
+-- name: durability
+select @@innodb_flush_log_at_trx_commit, @@log_bin, @@sync_binlog
+
+-- name: variables
+show global variables where variable_name in (
+    'version', 'max_allowed_packet', 'wsrep_on', 'group_replication_single_primary_mode', 'log_bin', 'binlog_format'
+)
+
+-- name: has_schema
+select count(*) from information_schema.tables where table_schema = database() and table_name = 'nexjob_meta'
+
+-- name: stage
+-- It reads no shared value, since at REPEATABLE READ that would lock them until the caller commits.
+insert into nexjob_shared_values (name, value, version, written_at)
+select concat(:prefix, timestampdiff(microsecond, '1970-01-01', utc_timestamp(6)), lpad(uuid_short(), 20, '0')),
+    :value, :version, unix_timestamp()
+from nexjob_meta where store_id = :store
+
+-- name: with_tag
+has_tags = 1 and json_contains(convert(tags using utf8mb4), convert(:tag_as_json using utf8mb4))
+
+-- name: delete_inputs
+-- Given a list, MySQL may scan a small table. It would then wait for the rows that a trigger has yet to commit, while
+-- the trigger waits for our lock. A join can only look each row up.
+delete inputs from json_table(json_array:ids, '$[*]' columns (id bigint path '$')) wanted
+cross join nexjob_inputs inputs not indexed on inputs.id = wanted.id

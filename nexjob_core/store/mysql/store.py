@@ -1,0 +1,63 @@
+"""What the relational store asks of MySQL."""
+
+from collections.abc import Callable, Iterable
+from contextlib import closing, suppress
+from itertools import count
+from pathlib import Path
+
+import pymysql
+
+from nexjob_core.errors import StoreUnavailable
+from nexjob_core.store.clock import Clock
+from nexjob_core.store.mysql.address import connect_options
+from nexjob_core.store.mysql.connection import MySqlConnection
+from nexjob_core.store.mysql.lent import MySqlJobTransaction
+from nexjob_core.store.mysql.transaction import STATEMENTS, MySqlTransaction
+from nexjob_core.store.relational import schema
+from nexjob_core.store.relational.server.store import SLOW, ServerStore
+from nexjob_core.store.sql import read_migrations
+
+_NAMES_AT_ONCE = 256
+
+
+class MySqlStore(ServerStore):
+    statements, migrations = STATEMENTS, read_migrations(Path(__file__).with_name("migrations"))
+    transaction_class = MySqlTransaction
+
+    def __init__(self, url: str, clock: Clock, password: Callable[[], str] | None = None) -> None:
+        self._options = connect_options(url, has_token=password is not None)
+        self._password = password
+        super().__init__(clock)
+
+    def connect(self) -> MySqlConnection:
+        login = {"password": self._password().encode()} if self._password else {}
+        return MySqlConnection(self._options | login, min(self.patience, 10))
+
+    def upgrade(self) -> None:
+        with closing(self.connect()) as connection:  # which also frees the lock
+            transaction = self.new_transaction(lambda statements: connection.run(statements, SLOW))
+            if not transaction.value("lock_schema", seconds=60):
+                raise StoreUnavailable("MySQL is busy: another process is still migrating the store.")
+            for statement in schema.statements_of(schema.missing_sql(transaction, self.migrations)):
+                transaction.hold_back(statement.encode())
+            transaction.commit()
+
+    def begin(self) -> MySqlJobTransaction:
+        return MySqlJobTransaction(self, self._end_sessions)
+
+    def evict(self, session: str) -> None:
+        """Only jobs' transactions need it. The server ends the store's own by itself."""
+        with self.reading() as transaction:
+            holders = f"select {', '.join(['is_used_lock(?)'] * _NAMES_AT_ONCE)}"
+            found: list[int] = []
+            for first in count(0, _NAMES_AT_ONCE):
+                names = [f"nexjob {session} {number}" for number in range(first, first + _NAMES_AT_ONCE)]
+                if not (sessions := list(filter(None, transaction.query(holders, names)()[0]))):
+                    break
+                found += sessions
+        self._end_sessions(found)
+
+    def _end_sessions(self, sessions: Iterable[int]) -> None:
+        for session in sessions:
+            with suppress(pymysql.Error), self.reading() as transaction:  # it has ended by itself
+                transaction.command("kill ?", [session])

@@ -1,0 +1,94 @@
+"""Records which leased entries have succeeded, which start and which become rows."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from nexjob_core.store.log_protocol import Entry, stays_in_log
+from nexjob_core.store.relational.log import successes
+from nexjob_core.store.relational.log.spilling import spill
+from nexjob_core.store.relational.log.stored import StoredSegment, save_segments, segments
+from nexjob_core.store.relational.transaction import Transaction
+from nexjob_core.store.values import Origin, Transition
+
+
+class Outcome(NamedTuple):
+    succeeded: set[int]
+    started: list[int]
+    lost: set[int]
+    """The claim tokens of revoked leases."""
+
+
+def record(
+    transaction: Transaction,
+    transitions: Sequence[Transition],
+    to_start: Sequence[Entry],
+    to_spill: Sequence[Entry],
+    may_start: Callable[[], bool],
+) -> Outcome:
+    """An entry whose transition is not a plain success is spilled, and the caller then applies that."""
+    by_origin: defaultdict[Origin, list[Transition]] = defaultdict(list)
+    for transition in transitions:
+        if transition.origin is not None:
+            by_origin[transition.origin].append(transition)
+    first_ids = {origin.segment for origin in by_origin} | {
+        each.first_id for *_, each in (*to_start, *to_spill)
+    }
+    stored = {each.first_id: each for each in segments(transaction, "segments", first_ids=list(first_ids))}
+    lost = _lost(stored, to_start, to_spill)
+    spilled = {
+        id: segment
+        for id, _, leased in to_spill
+        if leased.claim_token not in lost
+        and (segment := stored.get(leased.first_id))
+        and (id in segment.started or segment.is_unstarted(id))
+    }
+    finished = []
+    for origin, alike in by_origin.items():
+        if segment := stored.get(origin.segment):
+            lost.update(each.claim_token for each in alike if each.claim_token != segment.claim_token)
+            ours = [
+                each
+                for each in alike
+                if each.claim_token == segment.claim_token and each.id in segment.started
+            ]
+            spilled |= {each.id: segment for each in ours if not stays_in_log(each)}
+            finished.append((segment, origin.started_at, [each for each in ours if each.id not in spilled]))
+    successes.add(transaction, finished)
+    spill(transaction, spilled)
+    started = _start(transaction, stored, to_start if may_start() else (), lost)
+    for segment in stored.values():
+        if segment.worker is not None:
+            segment.touched_at = transaction.now
+    save_segments(transaction, stored.values())
+    return Outcome({each.id for *_, alike in finished for each in alike}, started, lost)
+
+
+def _lost(
+    stored: Mapping[int, StoredSegment], to_start: Sequence[Entry], to_spill: Sequence[Entry]
+) -> set[int]:
+    """The claim tokens under which these changes cannot be made."""
+    lost = set()
+    for id, _, leased in to_start:
+        segment = stored.get(leased.first_id)
+        if not (
+            segment and segment.claim_token == leased.claim_token and segment.unstarted[id - segment.first_id]
+        ):
+            lost.add(leased.claim_token)
+    for _, _, leased in to_spill:
+        # A segment that is gone may have been emptied by its jobs' own transactions.
+        if (segment := stored.get(leased.first_id)) and segment.claim_token != leased.claim_token:
+            lost.add(leased.claim_token)
+    return lost
+
+
+def _start(
+    transaction: Transaction, stored: Mapping[int, StoredSegment], entries: Sequence[Entry], lost: set[int]
+) -> list[int]:
+    now, started = transaction.now, []
+    for id, _, leased in entries:
+        if leased.claim_token not in lost:
+            segment = stored[leased.first_id]
+            segment.unstarted[id - segment.first_id], segment.started[id] = 0, now
+            started.append(id)
+    return started
