@@ -58,6 +58,7 @@ RACE = {
     "nexjob-threads": heat(NexJob, handler="logs-def"),
     "nexjob-unordered": heat(NexJob, ordered=False),
     "nexjob-sqlite": heat(NexJob, share=1 / 2, store="sqlite"),
+    "nexjob-mysql": heat(NexJob, store="mysql"),
 }
 
 STORES = {

@@ -11,6 +11,7 @@ GROWTH = ["worker early MB", "worker late MB", "intake early MB", "intake late M
 RATE_HEADINGS = ["Records", "Median jobs/s", "Range"]
 COSTS = [
     "PostgreSQL µs",
+    "MySQL µs",
     "Redis µs",
     "MongoDB µs",
     "worker µs",

@@ -41,25 +41,25 @@ with recursive numbers (n) as (values (1) union all select n + 1 from numbers wh
 select n * {size} as ids, n * {step} as later from numbers;
 
 insert into nexjob_inputs
-select id + ids, created_at + later, locator + ids, follows + ids, key_hash, tags, token, trimmed, key, envelope,
-    body
+select id + ids, created_at + later, broker_ref + ids, follows + ids, key_hash, tags, dedupe_key, trimmed, message_key,
+    envelope, body, segment + ids
 from copies cross join nexjob_inputs where id between {first} and {last};
 
 insert into nexjob_history
-select id + ids, app, queue, name, binding, state, priority, lane, run_at + later, attempt, fence, worker,
+select id + ids, app, queue, name, binding, state, priority, order_hash, run_at + later, attempt, claim_token, worker,
     started_at + later, finished_at + later, holds_key, cause, progress, tenant
 from copies cross join nexjob_history where id between {first} and {last};
 
 insert into nexjob_attempts
-select null, job_id + ids, fence, number, worker, started_at + later, finished_at + later, report
+select null, job_id + ids, claim_token, number, worker, started_at + later, finished_at + later, report
 from copies cross join nexjob_attempts where job_id >= {first};
 
-update nexjob_totals set count = count * (1 + {copies}) where name not in ('rare', 'sync');
+update nexjob_totals set jobs = jobs * (1 + {copies}) where name not in ('rare', 'sync');
 
 insert or ignore into nexjob_minutes
 with recursive ago (minutes) as (values (0) union all select minutes + 1 from ago where minutes < 1440)
-select app, (strftime('%s') / 60 - minutes) * 60, queue, name, state, fingerprint, count, run_seconds, wait_seconds
+select app, (strftime('%s') / 60 - minutes) * 60, queue, name, state, fingerprint, jobs, run_seconds, wait_seconds
 from ago cross join nexjob_minutes;
 
-update nexjob_sequence set last = last + ({copies} + 1) * {size};
+update nexjob_ids set last_id = last_id + ({copies} + 1) * {size};
 commit;

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from nexjob_core.worker.results import Result
 
-HORIZON = 0.02
+HORIZON = 0.05
 """Jobs are claimed ahead of the free slots only if they are likely to start within this many seconds."""
 MOST_AHEAD = 1000
 MOST_BYTES = 16 * 2**20

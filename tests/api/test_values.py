@@ -320,7 +320,7 @@ def test_lines_are_sent_however_they_end_and_another_encoding_is_named(project, 
     ]:
         file.write_bytes(saved)
         project.run("send", "shop:app", binding, file, "--lines")
-    project.run("worker", "shop:app", "--drain", "--concurrency=1")
+        project.run("worker", "shop:app", "--drain", "--concurrency=1")
     assert project.notes() == ["a", "é", "c"] * 2
 
 
