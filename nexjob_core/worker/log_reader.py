@@ -74,7 +74,7 @@ class LogReader:
         shallow = {shard for shard in self._unread if sizes.get(shard, 0) < depth}
         # Waiting until a shard is half empty makes for fewer and larger leases.
         if shallow and (is_starved or any(sizes.get(shard, 0) < depth / 2 for shard in shallow)):
-            most = 4 * (wanted - runnable) + 8 * self.pace.ahead(now)
+            most = 4 * (wanted - runnable) + 20 * self.pace.ahead(now)
             self._lease(worker, shallow, min(most, AT_ONCE), now)
         elif is_starved and sizes.total() < LARGEST_WINDOW:
             self._lease(worker, self._unread, AT_ONCE, now)

@@ -5,8 +5,10 @@ from collections.abc import Iterable
 
 from nexjob_core.worker.results import Result
 
-HORIZON = 0.05
+HORIZON = 0.02
 """Jobs are claimed ahead of the free slots only if they are likely to start within this many seconds."""
+FAR_HORIZON = 0.05
+"""The same where no job has a throttle, whose rate a late start could break. It makes for fewer commits."""
 MOST_AHEAD = 1000
 MOST_BYTES = 16 * 2**20
 """A claim that goes ahead ends with the job that takes its bodies past this size."""
@@ -49,10 +51,10 @@ class Pace:
         """Jobs are waiting, and none has ended that could say how long they take."""
         self._duration = max(self._duration or 0, 1.5 * self._concurrency / LEAST_RATE)
 
-    def ahead(self, now: float) -> int:
+    def ahead(self, now: float, horizon: float = HORIZON) -> int:
         """How many jobs are likely to start within the horizon."""
         self._forget(now)
-        return min(int(self._finished * HORIZON / _MEMORY), MOST_AHEAD)
+        return min(int(self._finished * horizon / _MEMORY), MOST_AHEAD)
 
     def _forget(self, now: float) -> None:
         while self._recent and self._recent[0][0] < now - _MEMORY:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from nexjob_core.jobs.job import Job
 from nexjob_core.worker.job_types import JobTypes
-from nexjob_core.worker.pace import MOST_AHEAD, Paces
+from nexjob_core.worker.pace import FAR_HORIZON, HORIZON, MOST_AHEAD, Paces
 from nexjob_core.worker.slots import Slots
 
 
@@ -28,11 +28,11 @@ class Room(NamedTuple):
 
 def allowances(jobs: Mapping[str, Job[..., Any]], job_types: JobTypes, paces: Paces) -> dict[str, int]:
     """How many jobs of each name are likely to start so soon that they may wait for a slot."""
-    now = time.monotonic()
+    now, horizon = time.monotonic(), HORIZON if any(job.throttle for job in jobs.values()) else FAR_HORIZON
     ahead = {
         name: count
         for name, pace in paces.items()
-        if (count := pace.ahead(now)) and not pace.is_slow and jobs[name].batch is None
+        if (count := pace.ahead(now, horizon)) and not pace.is_slow and jobs[name].batch is None
     }
     # A job that has only one attempt needs a slot that is really free, so none may be waiting for one.
     if ahead and any(
