@@ -230,6 +230,26 @@ def test_a_lease_is_anothers_only_once_it_has_lapsed_and_what_had_started_goes_o
     assert ids(start(store, bobs)) == [second]
 
 
+def test_a_worker_starts_nothing_under_a_lease_that_another_process_has_revoked(store, peer):
+    first, second = store.enqueue([job(order_hash=0)] * 2)
+    window = lease(store)
+
+    peer().delete(APP, [second])
+
+    assert start(store, window).lost == {window.leases[0].claim_token}
+    assert [(each.id, each.state) for each in rows(store)] == [(first, State.ENQUEUED)]
+
+
+def test_a_workers_write_does_not_undo_a_success_that_was_recorded_apart_from_it(store, peer):
+    store.enqueue([job(), job()])
+    window = lease(store)
+    succeed(peer(), start(store, window, 1))
+
+    start(store, window)
+
+    assert states(store) == [State.SUCCEEDED, State.PROCESSING]
+
+
 def test_a_lease_whose_end_a_crash_has_undone_begins_again(store, backend):
     stored = [id for _ in range(3) for id in store.enqueue([job(order_hash=0)])]
     (supply,) = store.look(APP)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import pymysql
 
-from nexjob_core.errors import ConfigError, SchemaError, StoreRefused, StoreUnavailable
+from nexjob_core.errors import ConfigError, Conflict, SchemaError, StoreRefused, StoreUnavailable
 from nexjob_core.store.relational.server.connections import ConnectionLost
 
 # A server that is down, silent, stopping or no longer the primary, and a session that was ended.
@@ -15,7 +15,7 @@ LOST = {0, 1042, 1047, 1053, 1152, 1158, 1159, 1160, 1161, 1290, 1836, 1927, 200
 FULL = {3, 1021, 1026, 1030, 1037, 1038, 1040, 1041, 1114, 1135, 1180, 1197, 1203, 1226, 1598}
 _BUSY = {1020, 1205, 1213, 1317, 1412}
 _REFUSED = {1044, 1045, 1049, 1095, 1130, 1142, 1143, 1227, 1698, 1820, 1862, 2026, 3118, 3159}
-_NO_TABLE, _TOO_LONG = 1146, 1406
+_NULL, _NO_TABLE, _TOO_LONG = 1048, 1146, 1406
 
 
 def code_of(error: BaseException) -> object:
@@ -28,6 +28,8 @@ def translated_errors() -> Iterator[None]:
         yield
     except pymysql.Error as error:
         code, text = code_of(error), str(error.args[-1] or "the connection is closed").rstrip(".")
+        if code == _NULL and "'app'" in text:  # see `forbid`
+            raise Conflict("The store has changed since it was read.") from None
         if code == _NO_TABLE:
             raise SchemaError(f"The store's schema is incomplete ({text}). Run: nexjob migrate") from None
         if code == _TOO_LONG:

@@ -64,6 +64,12 @@ class MySqlTransaction(ServerTransaction):
         super().lock_ids()
         check_durability(*self.rows("durability")[0])
 
+    def forbid(self, name: str, /, **values: object) -> None:
+        """A row of nulls fails this insert, and with it the statements that are sent after it."""
+        sql, bound = self.bind(name, (), values)
+        if [] not in bound:
+            self.command(f"insert into nexjob_wakeups (app, times) {sql}", bound)
+
     def change(self, name: str, /, **values: Any) -> None:
         if name != "delete_shared_values":
             return super().change(name, **values)

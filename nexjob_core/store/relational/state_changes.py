@@ -22,8 +22,10 @@ def lock_for(transaction: Transaction, transitions: Sequence[Transition]) -> Non
 
 def apply(transaction: Transaction, transitions: Sequence[Transition]) -> list[bool]:
     """The caller has called `lock_for`."""
-    succeeded, *_ = recording.record(transaction, transitions, (), (), lambda: True)
-    return apply_to_rows(transaction, transitions, succeeded)
+    segments = recording.read(transaction, recording.first_ids_of(transitions))
+    return apply_to_rows(
+        transaction, transitions, recording.record(transaction, segments, transitions).succeeded
+    )
 
 
 def apply_to_rows(

@@ -3,7 +3,7 @@
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
 
 from nexjob_core.errors import Conflict
@@ -26,6 +26,8 @@ from nexjob_core.store.relational import (
 )
 from nexjob_core.store.relational.key_order import with_rows
 from nexjob_core.store.relational.log import leasing, recording
+from nexjob_core.store.relational.log.memory import Memory
+from nexjob_core.store.relational.log.stored import StoredSegment
 from nexjob_core.store.relational.statements import INVARIANTS, Statements
 from nexjob_core.store.relational.transaction import Transaction
 from nexjob_core.store.sql import Migration, broken_invariant
@@ -68,6 +70,7 @@ class RelationalStore(ABC):
         self.clock = clock
         self._id: str | None = None
         self._expects_jobs = False
+        self._memory = Memory(clock)
         self._ready_types: dict[str, set[ready.JobType]] = {}
 
     # What a dialect writes
@@ -258,7 +261,10 @@ class RelationalStore(ABC):
                 if transaction.value("any_segment", log=log, shards=list(shards)) is None:
                     return Leased([], [], has_more=False, is_shared=False)
         with self._locked() as transaction:
-            return leasing.lease(transaction, log, worker, shards, most, take_over)
+            leased, segments = leasing.lease(transaction, log, worker, shards, most, take_over)
+            self._memory.note_time(transaction)
+        self._memory.keep(segments)
+        return leased
 
     def has_other_keys(self, log: int, shards: Collection[int], keys: Collection[int]) -> bool:
         with self.reading(is_slow=True) as transaction:
@@ -272,16 +278,31 @@ class RelationalStore(ABC):
         watched: Collection[int],
         guards: Mapping[str, int],
     ) -> Recorded:
-        with self._locked(transitions) as transaction:
-            guards_hold = _guards_hold(transaction, guards)
-            succeeded, started, lost = recording.record(
-                transaction, transitions, to_start, to_spill, guards_hold
-            )
-            applied = state_changes.apply_to_rows(transaction, transitions, succeeded)
-            freed = set(watched) - with_rows(transaction, watched)
-            inputs, now = transaction.ask("entry_inputs", ids=started), transaction.now
-        bodies, envelopes, keys = ([row[column] for row in inputs()] for column in range(3))
-        return Recorded(applied, lost, not guards_hold(), list(freed), now, (bodies, envelopes, keys))
+        first_ids = recording.first_ids_of(transitions, [*to_start, *to_spill])
+
+        def write(remembered: dict[int, StoredSegment] | None) -> Recorded:
+            with self._locked(transitions) as transaction:
+                if remembered:
+                    self._memory.rely_on(transaction, remembered, guards)
+                guards_hold = _guards_hold(transaction, {} if remembered else guards)
+                segments = remembered or recording.read(transaction, first_ids)
+                if not remembered:
+                    self._memory.note_time(transaction)
+                starting = to_start if guards_hold() else ()
+                succeeded, started, lost = recording.record(
+                    transaction, segments, transitions, starting, to_spill
+                )
+                applied = state_changes.apply_to_rows(transaction, transitions, succeeded)
+                freed = set(watched) - with_rows(transaction, watched)
+                inputs, now = transaction.ask("entry_inputs", ids=started), transaction.now
+            self._memory.keep(segments.values())
+            bodies, envelopes, keys = ([row[column] for row in inputs()] for column in range(3))
+            return Recorded(applied, lost, not guards_hold(), list(freed), now, (bodies, envelopes, keys))
+
+        if remembered := self._memory.take(first_ids):
+            with suppress(Conflict):
+                return write(remembered)
+        return write(None)
 
     # Shared values
 

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from nexjob_core.errors import Conflict
 from nexjob_core.store.relational.statements import Parts, Statements
 
 T = TypeVar("T")
@@ -87,12 +88,22 @@ class Transaction(ABC):
         Where the key is already there, the other columns are replaced, or with `add` are added to.
         """
 
+    # What a dialect may replace, to save a round trip
+
+    def forbid(self, name: str, /, **values: object) -> None:
+        """If the query gives a row, this or a later call raises Conflict. Such a row is two nulls."""
+        if self.rows(name, **values):
+            raise Conflict("The store has changed since it was read.")
+
+    def assume_now(self, now: float) -> None:  # noqa: B027
+        """Offers a good estimate of the store's time."""
+
     # What the rules call
 
     def ask(self, name: str, parts: Parts = (), /, **values: object) -> Answer:
         """Queries that are asked before any answer is needed share one round trip."""
-        sql, bound = self._bind(name, parts, values)
-        return list if _has_empty_list(bound) else self.query(sql, bound)
+        sql, bound = self.bind(name, parts, values)
+        return list if [] in bound else self.query(sql, bound)
 
     def rows(self, name: str, parts: Parts = (), /, **values: object) -> list[Row]:
         return self.ask(name, parts, **values)()
@@ -109,14 +120,14 @@ class Transaction(ABC):
         """Runs a query once for each case's values, and gives all the rows in no order."""
         answers = []
         for some in in_powers_of_two(cases, 64):
-            queries = [self._bind(name, (), {**values, **case}) for case in some]
+            queries = [self.bind(name, (), {**values, **case}) for case in some]
             sql = " union all ".join(f"select * from ({sql}) case{n}" for n, (sql, _) in enumerate(queries))
             answers.append(self.query(sql, [value for _, bound in queries for value in bound]))
         return [row for answer in answers for row in answer()]
 
     def change(self, name: str, /, **values: object) -> None:
-        sql, bound = self._bind(name, (), values)
-        if not _has_empty_list(bound):
+        sql, bound = self.bind(name, (), values)
+        if [] not in bound:
             self.command(sql, bound)
 
     def insert_columns(self, table: str, columns: Mapping[str, Sequence[object]]) -> None:
@@ -124,10 +135,6 @@ class Transaction(ABC):
         used = {name: values for name, values in columns.items() if values.count(None) < len(values)}
         self.insert(table, ", ".join(used), list(zip(*used.values(), strict=True)))
 
-    def _bind(self, name: str, parts: Parts, values: Mapping[str, object]) -> tuple[str, list[object]]:
+    def bind(self, name: str, parts: Parts, values: Mapping[str, object]) -> tuple[str, list[object]]:
         sql, names = self.statements.get(name, parts)
         return sql, [self.now if name == "now" else values[name] for name in names]
-
-
-def _has_empty_list(values: list[object]) -> bool:
-    return [] in values

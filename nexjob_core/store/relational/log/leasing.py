@@ -36,7 +36,7 @@ def lease(
     shards: Mapping[int, Segment | None],
     most: int,
     take_over: bool,
-) -> Leased:
+) -> tuple[Leased, list[StoredSegment]]:
     if take_over:
         _level_up(transaction, log, worker)
     ours, reach = _still_ours(transaction, log, shards), max(most // SEGMENT_SIZE, 8)
@@ -64,9 +64,8 @@ def lease(
     save_segments(transaction, taken)
     blocked = with_rows(transaction, {key for each in taken for key in each.order_hashes})
     has_more = len(chosen) < len(free) or any(len(fronts[shard]) == reach for shard in fronts.keys() - others)
-    return Leased(
-        sorted(map(_for_worker, taken), key=lambda each: each.first_id), list(blocked), has_more, bool(others)
-    )
+    taken.sort(key=lambda each: each.first_id)
+    return Leased(list(map(_for_worker, taken)), list(blocked), has_more, bool(others)), taken
 
 
 def has_other_keys(

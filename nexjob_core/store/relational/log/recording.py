@@ -1,7 +1,7 @@
 """Records which leased entries have succeeded, which start and which become rows."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from nexjob_core.store.log_protocol import Entry, stays_in_log
@@ -19,22 +19,28 @@ class Outcome(NamedTuple):
     """The claim tokens of revoked leases."""
 
 
+def first_ids_of(transitions: Sequence[Transition], entries: Iterable[Entry] = ()) -> list[int]:
+    """Of the segments that `record` needs."""
+    origins = {transition.origin for transition in transitions}
+    return list({origin.segment for origin in origins if origin} | {entry[2].first_id for entry in entries})
+
+
+def read(transaction: Transaction, first_ids: list[int]) -> dict[int, StoredSegment]:
+    return {each.first_id: each for each in segments(transaction, "segments", first_ids=first_ids)}
+
+
 def record(
     transaction: Transaction,
+    stored: Mapping[int, StoredSegment],
     transitions: Sequence[Transition],
-    to_start: Sequence[Entry],
-    to_spill: Sequence[Entry],
-    may_start: Callable[[], bool],
+    to_start: Sequence[Entry] = (),
+    to_spill: Sequence[Entry] = (),
 ) -> Outcome:
     """An entry whose transition is not a plain success is spilled, and the caller then applies that."""
     by_origin: defaultdict[Origin, list[Transition]] = defaultdict(list)
     for transition in transitions:
         if transition.origin is not None:
             by_origin[transition.origin].append(transition)
-    first_ids = {origin.segment for origin in by_origin} | {
-        each.first_id for *_, each in (*to_start, *to_spill)
-    }
-    stored = {each.first_id: each for each in segments(transaction, "segments", first_ids=list(first_ids))}
     lost = _lost(stored, to_start, to_spill)
     spilled = {
         id: segment
@@ -56,7 +62,7 @@ def record(
             finished.append((segment, origin.started_at, [each for each in ours if each.id not in spilled]))
     successes.add(transaction, finished)
     spill(transaction, spilled)
-    started = _start(transaction, stored, to_start if may_start() else (), lost)
+    started = _start(transaction, stored, to_start, lost)
     for segment in stored.values():
         if segment.worker is not None:
             segment.touched_at = transaction.now

@@ -35,6 +35,9 @@ class ServerTransaction(Transaction):
         self._now = self._now or self.ask("now")
         return float(self._now()[0][0]) + self._offset
 
+    def assume_now(self, now: float) -> None:
+        self._now = lambda: [(now - self._offset,)]
+
     def begin_read(self) -> None:
         self.change("begin_read", patience=self.patience)
         self._now = self.ask("now")

@@ -68,6 +68,20 @@ select shard, claim_token from nexjob_segments indexed by nexjob_segments_by_sha
 where log = :log and shard = :shard and first_id <= :last
 order by first_id desc limit 1
 
+-- name: changed_segments
+select null as app, null as times from (
+    select count(*) as segments, sum(size) as size, sum(running) as running from nexjob_segments not indexed
+    where first_id in :first_ids and claim_token in :claim_tokens
+) found
+where segments <> :segments or size <> :size or running <> :running
+
+-- name: changed_guards
+select null as app, null as times from (
+    select count(*) as present, count(case when version in :versions then 1 end) as unchanged
+    from nexjob_shared_values not indexed where name in :names
+) found
+where present <> :present or unchanged <> :present
+
 -- name: delete_segments
 delete from nexjob_segments where first_id in :first_ids
 
