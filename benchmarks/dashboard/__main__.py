@@ -14,6 +14,7 @@ import httpx
 
 from benchmarks.dashboard import calls
 from benchmarks.dashboard.filling import APP, fill
+from nexjob_core.fleet.audit import new_token
 from tests.servers.ports import LOOPBACK, free_port, is_listening
 from tests.servers.postgres import PostgresServer
 from tests.servers.waiting import wait_until
@@ -48,6 +49,9 @@ def pages(known):
         "jobs, a rare name": ("jobs?name=rare", row),
         "jobs, a queue": ("jobs?queue=payments&state=failed", row),
         "jobs, a binding": ("jobs?binding=orders", row),
+        "jobs, a stream": ("jobs?name=track", row),
+        "jobs, a stream, enqueued": ("jobs?name=track&state=enqueued", row),
+        "jobs, a stream's key": ("jobs?key=device-7", row),
         "jobs, a common tag": ("jobs?tag=common", row),
         "jobs, a common tag, failed": ("jobs?tag=common&state=failed", row),
         "jobs, a rare tag": ("jobs?tag=rare", row),
@@ -100,7 +104,8 @@ def worst_ms(client, path, expected, rounds):
     times = []
     for _ in range(1 + rounds):
         # Any action makes the dashboard drop all that it shares between requests.
-        assert client.post("bindings/resume?name=orders").status_code == 303
+        form = {"token": new_token(time.time())}
+        assert client.post("bindings/resume?name=orders", data=form).status_code == 303
         began = time.perf_counter()
         response = client.get(path, follow_redirects=True)
         times.append(time.perf_counter() - began)

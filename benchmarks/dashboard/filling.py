@@ -1,4 +1,7 @@
-"""Fills a store with a backlog, and six days of history: copies of one slice made through the Store."""
+"""Fills a store with a backlog and a history. Half of each is rows, and half has gone through the log.
+
+The rows' history covers six days, and is copies of one slice that was made through the Store.
+"""
 
 import os
 import random
@@ -12,6 +15,7 @@ from typing import NamedTuple
 
 import psycopg
 
+from benchmarks.dashboard.stream import add_stream
 from nexjob_core import App, Throttle
 from nexjob_core.app.announcement import announcement
 from nexjob_core.fleet.audit import AUDIT, AuditRecord, new_id
@@ -72,12 +76,13 @@ def fill(url, finished, live):
             store.transition([_ending(claim, chance) for claim in claims])
         last = store.enqueue([NewJob(APP, "shop.default", "rare", b"{}", delay=10 * HISTORY_SECONDS)])[0] - 1
         size = last - first + 1
-        copies = max(-(-finished // size) - 1, 1)
+        copies = max(-(-finished // 2 // size) - 1, 1)
         _copy(
             url, first=first, last=last, size=size + 1, copies=copies, step=(HISTORY_SECONDS - 7200) / copies
         )
         store.clock.advance(HISTORY_SECONDS)
-        _add_backlog(store, live, chance)
+        add_stream(store, APP, finished=finished // 2, live=live // 2)
+        _add_backlog(store, live // 2, chance)
         answered = _add_result(store)
         _add_audit_trail(store)
         if url.startswith("postgres"):
