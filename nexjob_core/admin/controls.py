@@ -5,6 +5,7 @@ from collections.abc import Container
 
 from nexjob_core.admin.tenants import tenant_label
 from nexjob_core.errors import ConfigError, Conflict
+from nexjob_core.fleet.audit import is_unseen
 from nexjob_core.fleet.shared import (
     CIRCUITS,
     IDENTITY,
@@ -25,33 +26,47 @@ from nexjob_core.telemetry.counts import count_enqueued
 
 CIRCUITS_AT_ONCE = 200
 _OPENED_AGAIN = "The breaker of {} has opened again since you looked, so it was not reset."
+_PAUSED_AGAIN = "{} has been paused again since you looked, so it was not resumed."
 
 
-def set_paused(store: Store, app: str, queue: str, paused: bool) -> bool:
+def set_paused(store: Store, app: str, queue: str, paused: bool, saw_at: float | None = None) -> bool:
     """From the moment that this returns, no worker claims from a paused queue.
 
-    As for a binding or a schedule, it returns False if there was nothing to change.
+    As for a binding or a schedule, it returns False if there was nothing to change. It refuses to end a pause
+    that began after the operator looked, at `saw_at`.
     """
-    was_paused = paused
+    was_paused, now = paused, store.info().now
 
-    def change(now: PausedQueues) -> PausedQueues:
+    def change(old: PausedQueues) -> PausedQueues:
         nonlocal was_paused
-        was_paused = queue in now.queues
-        return PausedQueues(now.queues | {queue} if paused else now.queues - {queue})
+        was_paused = queue in old.queues
+        if paused:
+            return old if was_paused else PausedQueues(old.queues | {queue}, old.since | {queue: now})
+        if is_unseen(old.since.get(queue), saw_at):
+            raise ConfigError(_PAUSED_AGAIN.format(queue))
+        return PausedQueues(
+            old.queues - {queue}, {name: at for name, at in old.since.items() if name != queue}
+        )
 
     PAUSED_QUEUES.update(store, app, "", PausedQueues(), change)
     store.notify(app)
     return was_paused != paused
 
 
-def set_binding_paused(store: Store, app: str, binding: str, paused: bool) -> bool:
-    return _set_flag(store, app, PAUSED_BINDINGS, binding, paused)
+def set_binding_paused(
+    store: Store, app: str, binding: str, paused: bool, saw_at: float | None = None
+) -> bool:
+    return _set_pause(store, app, PAUSED_BINDINGS, binding, paused, saw_at)
 
 
-def _set_flag(store: Store, app: str, flags: SharedMap[Flag], name: str, to: bool, *also: Put) -> bool:
-    entry = flags.get(store, app, name)
+def _set_pause(
+    store: Store, app: str, flags: SharedMap[Flag], name: str, to: bool, saw_at: float | None, *also: Put
+) -> bool:
+    now, entry = store.info().now, flags.get(store, app, name)
     if (entry is not None) == to:
         return False
+    if entry and is_unseen(now - entry.age, saw_at):
+        raise ConfigError(_PAUSED_AGAIN.format(name))
     try:
         store.put([flags.put(app, name, Flag() if to else None, entry.version if entry else ABSENT), *also])
     except Conflict:  # someone else has just done the same
@@ -73,10 +88,12 @@ def forget(store: Store, app: str, kind: Kind, name: str, declared: Container[st
         raise ConfigError("A process has just started or stopped. Try again.") from None
 
 
-def set_schedule_paused(store: Store, app: str, name: str, schedule: ScheduleSettings, paused: bool) -> bool:
+def set_schedule_paused(
+    store: Store, app: str, name: str, schedule: ScheduleSettings, paused: bool, saw_at: float | None = None
+) -> bool:
     """Occurrences that fall in a pause are not made up for."""
     skip = [] if paused else [SCHEDULES.put(app, schedule.key, Fired(store.info().now))]
-    return _set_flag(store, app, PAUSED_SCHEDULES, name, paused, *skip)
+    return _set_pause(store, app, PAUSED_SCHEDULES, name, paused, saw_at, *skip)
 
 
 def run_schedule(store: Store, name: str, schedule: ScheduleSettings) -> int:
@@ -96,9 +113,9 @@ def reset_breaker(store: Store, app: str, queue: str, saw_at: float | None = Non
     """
     entry, of_tenants = CIRCUITS.get(store, app, queue), tenant_circuits(queue)
     own, circuits = {queue: entry.value} if entry else {}, of_tenants.values(store, app)
-    if entry and _has_opened_since(entry.value, saw_at):
+    if entry and is_unseen(entry.value.opened_at, saw_at):
         raise ConfigError(_OPENED_AGAIN.format(queue))
-    seen = {tenant: each for tenant, each in circuits.items() if not _has_opened_since(each, saw_at)}
+    seen = {tenant: each for tenant, each in circuits.items() if not is_unseen(each.opened_at, saw_at)}
     _close(store, app, CIRCUITS, own)
     _close(store, app, of_tenants, seen)
     store.notify(app)
@@ -116,15 +133,11 @@ def reset_tenants_breaker(
 ) -> str:
     """Returns a sentence that says whether it was closed already, which gives away a misspelt tenant."""
     entry, whose = tenant_circuits(queue).get(store, app, tenant), f"for the tenant {tenant_label(tenant)}"
-    if entry and _has_opened_since(entry.value, saw_at):
+    if entry and is_unseen(entry.value.opened_at, saw_at):
         raise ConfigError(_OPENED_AGAIN.format(f"{queue} {whose}"))
     _close(store, app, tenant_circuits(queue), {tenant: entry.value} if entry else {})
     store.notify(app)
     return f"The breaker of {queue} {_outcome(store, [entry.value] if entry else [])} {whose}."
-
-
-def _has_opened_since(circuit: Circuit, moment: float | None) -> bool:
-    return moment is not None and (circuit.opened_at or 0) > moment
 
 
 def _outcome(store: Store, circuits: list[Circuit]) -> str:

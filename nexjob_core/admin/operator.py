@@ -36,7 +36,8 @@ class Operator:
         """Returns a sentence that says what it did, as do the other pauses."""
         queue = self.names.queue(name)
         with self.recorded(f"queues {_verb(paused)}", {"queue": queue}) as record:
-            return _paused(record, queue, paused, controls.set_paused(self._store, self._app, queue, paused))
+            changed = controls.set_paused(self._store, self._app, queue, paused, self._actor.saw_at)
+            return _paused(record, queue, paused, changed)
 
     def reset_breaker(self, name: str, tenant: str | None = None) -> str:
         """Returns a sentence that says what it did."""
@@ -54,7 +55,7 @@ class Operator:
     def set_binding_paused(self, name: str, paused: bool) -> str:
         self.names.refuse_removed(Kind.BINDING, name)
         with self.recorded(f"bindings {_verb(paused)}", {"binding": self.names.binding(name)}) as record:
-            changed = controls.set_binding_paused(self._store, self._app, name, paused)
+            changed = controls.set_binding_paused(self._store, self._app, name, paused, self._actor.saw_at)
             return _paused(record, name, paused, changed, " Its triggers follow within a few seconds.")
 
     def forget(self, kind: Kind, name: str) -> str:
@@ -80,7 +81,9 @@ class Operator:
     def set_schedule_paused(self, name: str, paused: bool) -> str:
         schedule = self.names.schedule(name)
         with self.recorded(f"schedules {_verb(paused)}", {"schedule": name}) as record:
-            changed = controls.set_schedule_paused(self._store, self._app, name, schedule, paused)
+            changed = controls.set_schedule_paused(
+                self._store, self._app, name, schedule, paused, self._actor.saw_at
+            )
             return _paused(record, name, paused, changed)
 
     def run_schedule(self, name: str) -> tuple[int, str]:

@@ -12,10 +12,8 @@ from nexjob_core.fleet.audit import RECEIPTS, TOKEN_LIFE
 
 def once(act: Callable[[PageRequest], Response], request: PageRequest) -> Response:
     token, saw_at = request.actor.token, request.actor.saw_at
-    if token is None:
-        return act(request)
-    if saw_at is None:
-        raise Refusal("The form's token is damaged. Reload the page.")
+    if token is None or saw_at is None:
+        raise Refusal("Nothing was done, because the form's token is missing or damaged. Reload the page.")
     if abs(request.now - saw_at) > TOKEN_LIFE:
         request.readings.notices.say("Nothing was done, because that page was over a day old.", "warn")
         return request.go_back()

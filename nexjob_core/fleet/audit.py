@@ -66,6 +66,11 @@ def time_of(token: str) -> float | None:
     return (_END_OF_TIME - int(token[:16])) / 1e6 if re.fullmatch(r"[0-9]{16}[0-9a-f]{16}", token) else None
 
 
+def is_unseen(changed_at: float | None, saw_at: float | None) -> bool:
+    """Whether a change came after the operator looked. With no page, there is no such time."""
+    return changed_at is not None and saw_at is not None and changed_at > saw_at
+
+
 def records(
     store: Store, app: str, *, size: int, start: str = "", until: float | None = None
 ) -> Iterator[AuditRecord]:

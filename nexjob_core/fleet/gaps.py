@@ -6,6 +6,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from nexjob_core.errors import ConfigError, Conflict
+from nexjob_core.fleet.audit import is_unseen
 from nexjob_core.fleet.shared import GAPS, Entry
 from nexjob_core.fleet.values import Gap
 from nexjob_core.store import ABSENT, Put, Store
@@ -30,7 +31,7 @@ def adding_gaps(store: Store, app: str, binding: str, sentences: Sequence[str], 
 def acknowledge_gaps(store: Store, app: str, binding: str, saw_at: float | None) -> Gap:
     """Removes and returns them, unless one has come since the operator looked."""
     now, entry = store.info().now, GAPS.get(store, app, binding)
-    if entry is not None and (saw_at is None or now - entry.age <= saw_at):
+    if entry is not None and not is_unseen(now - entry.age, saw_at):
         with suppress(Conflict):
             store.put([GAPS.put(app, binding, None, entry.version)])
             return entry.value

@@ -247,6 +247,8 @@ class PausedQueues(Struct, frozen=True):
     """All paused queues are in one shared value, so that a claim has only one version to check."""
 
     queues: frozenset[str] = frozenset()
+    since: dict[str, float] = {}
+    """When each was paused, unless release 0.1.0 has written the value since."""
 
 
 class Fired(Struct, frozen=True):

@@ -2,9 +2,9 @@ from contextlib import ExitStack, closing
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
-from starlette.testclient import TestClient
 
 from nexjob_core.dashboard import Dashboard
+from tests.dashboard.helpers import PageClient
 from tests.servers.provision import program
 from tests.servers.server import supplied
 
@@ -64,8 +64,6 @@ def client_of():
 
         def make(target, **options):
             dashboard = stack.enter_context(closing(Dashboard(target, authorize=lambda _: True, **options)))
-            return TestClient(
-                dashboard, "http://localhost/apps/shop/", headers={"origin": "http://localhost"}
-            )
+            return PageClient(dashboard)
 
         yield make

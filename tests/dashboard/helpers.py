@@ -1,7 +1,10 @@
 import html
 import re
 
+from starlette.testclient import TestClient
+
 from nexjob_core.app.announcement import announcement
+from nexjob_core.fleet.audit import new_token
 from nexjob_core.fleet.shared import PROCESSES, TENANT_THROTTLES, tenant_circuits
 from nexjob_core.fleet.values import BindingSettings, BindingState, Process
 from nexjob_core.messages.envelope import Envelope, encode_envelope
@@ -33,6 +36,20 @@ AWKWARD_TENANTS = [
     "\x1b[2J\r\n\t\u202e",
     r"\x41é",
 ]
+
+
+class PageClient(TestClient):
+    """Asks as the pages of `shop` would. Unless a test gives the form, it sends a token that is new."""
+
+    def __init__(self, dashboard, site=None):
+        super().__init__(
+            site or dashboard, "http://localhost/apps/shop/", headers={"origin": "http://localhost"}
+        )
+        self._stores = dashboard.stores
+
+    def post(self, url, **options):
+        options.setdefault("data", {"token": new_token(self._stores.readings("shop").store.info().now)})
+        return super().post(url, **options)
 
 
 def job(name="charge", body=b"{}", queue="payments", **fields):

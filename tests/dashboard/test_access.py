@@ -8,7 +8,7 @@ from starlette.testclient import TestClient
 from nexjob_core import ConfigError
 from nexjob_core.dashboard import Dashboard
 from nexjob_core.dashboard.pages import ACTIONS
-from tests.dashboard.helpers import SECTIONS, finish, job, text_of
+from tests.dashboard.helpers import SECTIONS, PageClient, finish, job, text_of
 from tests.support import counts
 
 
@@ -105,11 +105,9 @@ def test_mounted_it_keeps_to_its_prefix_and_its_app(shop, make_app):
     (foreign,) = other.store.enqueue([other.job(name="bill")(lambda: None).prepare().job])
     (id,) = finish(shop, [job()])
     site = FastAPI()
-    site.mount("/ops/apps/shop/my jobs", Dashboard(shop, authorize=lambda _: True))
-    client, root = (
-        TestClient(site, "http://localhost", headers={"origin": "http://localhost"}),
-        "/ops/apps/shop/my%20jobs",
-    )
+    site.mount("/ops/apps/shop/my jobs", dashboard := Dashboard(shop, authorize=lambda _: True))
+    client, root = PageClient(dashboard, site), "/ops/apps/shop/my%20jobs"
+    client.base_url = "http://localhost"
     links = set()
     for path in ("", f"/apps/shop/jobs/{id}", "/apps/shop/jobs"):
         links |= set(re.findall(r'(?:href|src)="([^"#]+)', client.get(root + path).text))

@@ -10,6 +10,7 @@ import pytest
 from nexjob_core import Breaker, Outcome, State
 from nexjob_core.admin import actions, effects
 from nexjob_core.admin.recording import Actor, Repeated, recorded
+from nexjob_core.dashboard.pages import ACTIONS
 from nexjob_core.fleet.audit import RECEIPTS, new_token, records
 from nexjob_core.fleet.shared import CANCELS, CIRCUITS, tenant_circuits
 from nexjob_core.policies.breaker import Circuit, Stage
@@ -72,8 +73,40 @@ def test_an_old_or_damaged_token_does_nothing_and_old_receipts_go(shop, client_o
     client.post("queues/resume?name=default", data={"token": (token := new_token(shop.store.info().now))})
     assert list(RECEIPTS.read(shop.store, "shop")) == [token]
     assert "Nothing was done, because that page was over a day old." in text_of(client.post(**pause))
-    assert "token is damaged" in text_of(client.post(pause["url"], data={"token": "../x"}), 400)
+    assert "token is missing or damaged" in text_of(client.post(pause["url"], data={"token": "../x"}), 400)
     assert [each.action for each in trail(shop)].count("queues pause") == 1
+
+
+def test_no_action_is_taken_without_a_token(shop, client_of):
+    (id,) = finish(shop, [job()])
+    client = client_of(shop)
+    for path in ACTIONS:
+        for verb in ("delete", "pause"):
+            refusal = client.post(path.format(verb=verb), data={"id": id, "name": "payments"})
+            assert "token is missing" in text_of(refusal, 400)
+    assert (counts(shop), trail(shop)) == ({"failed": 1}, [])
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"), [("queue", "shop.default"), ("binding", "orders"), ("schedule", "nightly")]
+)
+def test_resume_ends_only_the_pause_that_was_shown(shop, client_of, kind, name):
+    shop.schedule("0 3 1 1 *", shop.job(name="report", queue="mail")(lambda: None).prepare(), name="nightly")
+    announce(shop)
+    skip_messages(shop, 0)
+    client, set_paused = client_of(shop), getattr(shop.operator(), f"set_{kind}_paused")
+    set_paused(name, True)
+    stale = form(client.get(f"{kind}s"), f"Resume {name}")
+    shop.store.clock.advance(1)
+    set_paused(name, False)
+    set_paused(name, True)
+
+    after = client.post(**stale)
+
+    assert f"{name} has been paused again since you looked" in text_of(after)
+    shop.store.clock.advance(1)
+    shop.pause_queue("mail")  # another's pause is no reason to refuse
+    assert f"Resumed {name}." in text_of(client.post(**form(after, f"Resume {name}")))
 
 
 def test_a_pause_or_a_resume_that_changes_nothing_says_so(shop):

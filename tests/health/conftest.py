@@ -3,11 +3,11 @@ import re
 from contextlib import ExitStack, closing
 
 import pytest
-from starlette.testclient import TestClient
 from typer.testing import CliRunner
 
 from nexjob_core.cli import cli
 from nexjob_core.dashboard import Dashboard
+from tests.dashboard.helpers import PageClient
 
 
 class Views:
@@ -15,9 +15,7 @@ class Views:
 
     def __init__(self, app, dashboard, patch):
         self.app, self._dashboard = app, dashboard
-        self.client = TestClient(
-            dashboard, "http://localhost/apps/shop/", headers={"origin": "http://localhost"}
-        )
+        self.client = PageClient(dashboard)
         patch.setattr("nexjob_core.cli.status.load_app", lambda target: app)
         for module in ("doctor", "bindings"):
             patch.setattr(f"nexjob_core.cli.{module}.load_apps", lambda target, **_: [app])

@@ -9,7 +9,6 @@ import pytest
 from starlette.applications import Starlette
 from starlette.authentication import AuthCredentials, AuthenticationBackend, BaseUser, SimpleUser
 from starlette.middleware.authentication import AuthenticationMiddleware
-from starlette.testclient import TestClient
 
 from nexjob_core import Breaker, ConfigError, Retention, StoreUnavailable
 from nexjob_core.admin import paging
@@ -27,7 +26,7 @@ from nexjob_core.fleet.shared import (
 from nexjob_core.fleet.values import BindingSettings
 from nexjob_core.maintenance.purge import purge_pass
 from tests.dashboard.conftest import client_of  # noqa: F401
-from tests.dashboard.helpers import announce, finish, job, text_of, trip, url_of
+from tests.dashboard.helpers import PageClient, announce, finish, job, text_of, trip, url_of
 from tests.operating.test_find import spy
 from tests.servers.waiting import wait_until
 from tests.support import counts
@@ -301,8 +300,8 @@ def test_the_dashboards_user_is_the_best_name_that_it_has(app):
 
     site = Starlette()
     site.add_middleware(AuthenticationMiddleware, backend=ByHeader())
-    site.mount("/", Dashboard(app, password="hunter2", user=from_session))
-    client = TestClient(site, "http://localhost/apps/shop/", headers={"origin": "http://localhost"})
+    site.mount("/", dashboard := Dashboard(app, password="hunter2", user=from_session))
+    client = PageClient(dashboard, site)
     for typed, headers in [
         ("typed", {"x-session": "hook", "x-user": "middleware"}),
         ("typed", {"x-user": "middleware"}),
