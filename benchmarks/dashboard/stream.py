@@ -1,4 +1,4 @@
-"""Puts a binding's messages through a store's log, in batches of the sizes that a trigger and a worker use."""
+"""Puts a binding's messages through a store's log, in batches as large as a trigger's and a worker's."""
 
 import random
 
