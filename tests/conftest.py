@@ -62,11 +62,16 @@ def _stores_for(test):
     if named := os.environ.get("NEXJOB_TEST_STORES", "").split():
         return named
     stores = SQL_STORES + OTHER_STORES if test.definition.get_closest_marker("every_store") else SQL_STORES
-    if "project" not in test.fixturenames:
-        return stores
-    # Processes are slow to start, so such tests share the SQL stores out between them.
-    spared = SQL_STORES[crc32(test.definition.name.encode()) % 2]
-    return [pytest.param(each, marks=[pytest.mark.thorough] * (each == spared)) for each in stores]
+    only_if_thorough = []
+    if "project" in test.fixturenames:
+        # Processes are slow to start, so such tests share the SQL stores out between them.
+        only_if_thorough.append(SQL_STORES[crc32(test.definition.name.encode()) % 2])
+    if test.definition.get_closest_marker("mysql_too"):
+        stores = [*stores, "mysql"]
+    elif test.definition.get_closest_marker("every_store"):
+        stores = [*stores, "mysql"]
+        only_if_thorough.append("mysql")  # its schema is slow to make, and it shares SQLite's rules
+    return [pytest.param(each, marks=[pytest.mark.thorough] * (each in only_if_thorough)) for each in stores]
 
 
 @pytest.fixture

@@ -6,24 +6,29 @@ from contextlib import closing
 import psycopg
 import pytest
 
+from tests.servers import mysql
+
 
 class Ledger:
     def __init__(self, url, definition="n integer"):
         self.url = url
         self.is_sqlite = url.startswith("sqlite")
-        self.table = "ledger" if self.is_sqlite else "public.ledger"
+        self.is_mysql = url.startswith("mysql")
+        self.is_postgres = url.startswith("postgres")
+        self.table = "public.ledger" if self.is_postgres else "ledger"
+        self.sleep = "select sleep(600)" if self.is_mysql else "select pg_sleep(600)"
         self.insert = f"insert into {self.table} values ({'?' if self.is_sqlite else '%s'})"
         self.run(f"create table {self.table} ({definition})")
 
     def connect(self):
         if self.is_sqlite:
             return sqlite3.connect(self.url.removeprefix("sqlite:///"), timeout=30)
-        return psycopg.connect(self.url)
+        return mysql.connect(self.url) if self.is_mysql else psycopg.connect(self.url)
 
     def run(self, sql):
         with closing(self.connect()) as connection:
-            cursor = connection.execute(sql)
-            rows = cursor.fetchall() if cursor.description else None
+            (cursor := connection.cursor()).execute(sql)
+            rows = list(cursor.fetchall()) if cursor.description else None
             connection.commit()
         return rows
 

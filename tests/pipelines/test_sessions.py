@@ -11,11 +11,24 @@ from datetime import UTC, datetime
 from decimal import Decimal
 
 import pytest
-from sqlalchemy import ARRAY, JSON, DateTime, Integer, Numeric, create_engine, event, func, select, text
+from sqlalchemy import (
+    ARRAY,
+    JSON,
+    DateTime,
+    Integer,
+    NullPool,
+    Numeric,
+    create_engine,
+    event,
+    func,
+    select,
+    text,
+)
 from sqlalchemy.dialects.postgresql import JSONB
 from sqlalchemy.exc import IntegrityError, PendingRollbackError
 from sqlalchemy.ext.asyncio import async_sessionmaker
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column, scoped_session, sessionmaker
+from sqlalchemy.orm.attributes import flag_modified
 
 from nexjob_core import Batch, ConfigError, NexJobError, Retry, State, current_batch, current_job
 from nexjob_core.store import Transition
@@ -308,6 +321,7 @@ REFUSED = {
 
 
 @both_kinds
+@pytest.mark.mysql_too
 def test_code_that_manages_its_own_session_writes_what_it_means_to(app, ledger, is_async):
     job, written = declare(app, is_async, lambda session, n: KEPT[n](session)), {}
     with app.running():
@@ -318,6 +332,7 @@ def test_code_that_manages_its_own_session_writes_what_it_means_to(app, ledger, 
 
 
 @both_kinds
+@pytest.mark.mysql_too
 def test_code_whose_writes_would_be_lost_or_commit_early_fails(make_app, store_url, ledger, is_async, caplog):
     app, cases = make_app(store_url, max_transactions=1), [*REFUSED, lambda session: add(session, 9)]
     *errors, last = run_each(app, declare(app, is_async, lambda session, n: cases[n](session)), len(cases))
@@ -347,6 +362,7 @@ def test_handlers_with_loops_of_their_own_can_ask_for_their_first_sessions_at_on
     assert ledger.rows() == [0, 1, 2]
 
 
+@pytest.mark.mysql_too
 def test_an_async_session_has_the_same_blocks_and_streams(app, ledger):
     @app.job(retry=ONCE)
     async def job(n: int):
@@ -375,6 +391,7 @@ def test_an_async_session_has_the_same_blocks_and_streams(app, ledger):
     assert "Call commit() or rollback() first" in second
 
 
+@pytest.mark.mysql_too
 def test_it_mixes_with_transaction_and_a_rollback_never_quietly_undoes_its_statements(app, ledger):
     def work(session, n):
         connection = current_job().transaction()
@@ -385,7 +402,9 @@ def test_it_mixes_with_transaction_and_a_rollback_never_quietly_undoes_its_state
             connection.execute(ledger.insert, [n * 10 + 2])
         session.rollback()
         add(session, n * 10 + 3)
-        assert connection.execute(f"select count(*) from ledger where n / 10 = {n}").fetchone() == (2,)
+        assert connection.execute(
+            f"select count(*) from ledger where n - {n * 10} between 0 and 9"
+        ).fetchone() == (2,)
 
     first, second = run_each(app, declare(app, False, work), 2)
     assert (first, ledger.rows()) == (None, [0, 3])
@@ -445,30 +464,33 @@ def test_in_a_batch_only_the_job_whose_row_is_refused_fails(app, ledger, is_asyn
 
 
 @both_kinds
-def test_types_make_the_round_trip_with_the_json_functions_of_the_users_engine(app, store_url, is_async):
-    is_sqlite = store_url.startswith("sqlite")
+@pytest.mark.mysql_too
+def test_types_make_the_round_trip_with_the_json_functions_of_the_users_engine(app, ledger, is_async):
+    url = ledger.url.replace("postgresql:", "postgresql+psycopg:").replace("mysql:", "mysql+pymysql:")
     engine = create_engine(
-        "sqlite://" if is_sqlite else "postgresql+psycopg://",  # never connected
+        url,
+        poolclass=NullPool,
         json_serializer=lambda value: json.dumps(value, default=sorted),
     )
+    Thing.__table__.create(engine)
     factory = async_sessionmaker() if is_async else sessionmaker()
     factory.configure(bind=engine)
     values = {
         "token": uuid.uuid4(),
         "colour": Colour.RED,
         "sizes": [1, 2],
-        "price": 3 if is_sqlite else Decimal("1.50"),
-        "at": datetime(2030, 1, 2, tzinfo=None if is_sqlite else UTC),
+        "price": Decimal("1.50") if ledger.is_postgres else 3,
+        "at": datetime(2030, 1, 2, tzinfo=UTC if ledger.is_postgres else None),
     }
 
     def work(session, n):
         if n == 0:
-            Thing.__table__.create(session.connection())
             return session.add_all(Thing(data={"a": {2, 1}, "b": "50%"}, **values) for _ in range(3))
         wanted = Thing.data["b"].as_string().regexp_match("^5")
         things = session.scalars(select(Thing).where(wanted).execution_options(yield_per=2)).all()
         assert [{name: getattr(thing, name) for name in values} for thing in things] == [values] * 3
         assert things[0].data == {"a": [1, 2], "b": "50%"}
+        flag_modified(things[0], "price")  # an update that changes nothing must still find its row
         return None
 
     assert run_each(app, declare(app, is_async, work, factory), 2) == [None, None]
@@ -561,9 +583,8 @@ def test_jobs_share_compiled_statements_and_nothing_else(make_app, store_url, le
 
 
 @mainly_def
-def test_a_worker_that_has_lost_its_job_commits_nothing(make_app, postgres_url, is_async):
-    app, ledger = make_app(postgres_url), Ledger(postgres_url)
-
+@pytest.mark.stores("postgres", "mysql")
+def test_a_worker_that_has_lost_its_job_commits_nothing(app, ledger, is_async):
     def work(session, n):
         add(session, (claim := current_job().claim).attempt)
         session.commit()
@@ -575,13 +596,16 @@ def test_a_worker_that_has_lost_its_job_commits_nothing(make_app, postgres_url, 
 
 
 @both_kinds
-def test_a_connection_lost_in_a_flush_costs_no_attempt(make_app, postgres_url, is_async):
-    app, ledger, calls = make_app(postgres_url), Ledger(postgres_url), []
+@pytest.mark.stores("postgres", "mysql")
+def test_a_connection_lost_in_a_flush_costs_no_attempt(app, ledger, is_async):
+    calls = []
 
     def work(session, n):
-        calls.append(pid := session.scalar(select(func.pg_backend_pid())))
+        calls.append(
+            pid := session.scalar(select(func.connection_id() if ledger.is_mysql else func.pg_backend_pid()))
+        )
         if len(calls) < 3:
-            ledger.run(f"select pg_terminate_backend({pid}, 30000)")
+            ledger.run(f"kill {pid}" if ledger.is_mysql else f"select pg_terminate_backend({pid}, 30000)")
         session.add(Entry(n=len(calls)))
         if len(calls) == 2:
             with suppress(Exception):
@@ -607,10 +631,11 @@ def test_a_full_sqlite_file_costs_no_attempt(make_app, tmp_path, is_async):
     assert (len(calls), len(ledger.rows())) == (2, 2000)
 
 
+@pytest.mark.mysql_too
 def test_a_timeout_or_a_cancel_writes_nothing_and_harms_no_later_job(make_app, store_url, ledger):
     app, started = make_app(store_url, max_transactions=1), threading.Event()
     endless = "with recursive r(n) as (select 1 union all select n from r) select count(*) from r"
-    endless = text(endless if ledger.is_sqlite else "select pg_sleep(600)")
+    endless = text(endless if ledger.is_sqlite else ledger.sleep)
 
     @app.job(retry=ONCE, timeout=0.5)
     async def stuck():
@@ -676,9 +701,13 @@ def test_it_works_under_the_harness(make_app, is_async):
         assert harness.sql("select n from ledger") == [(1,), (2,)]
 
 
+@pytest.mark.mysql_too
 def test_each_job_writes_once_through_killed_workers_and_a_restart(project, store_url, request):
-    server = None if store_url.startswith("sqlite") else request.getfixturevalue("own_postgres")
-    url, jobs = server.url if server else store_url, 120
+    server, url, jobs = None, store_url, 120
+    if url.startswith("postgres"):
+        url = (server := request.getfixturevalue("own_postgres")).url
+    elif url.startswith("mysql"):
+        url = (server := request.getfixturevalue("own_mysql")).create_database()
     ledger = Ledger(url)  # with no key, so that a second write would show
     app = project.write(
         """

@@ -2,8 +2,10 @@ import asyncio
 from contextlib import closing, contextmanager
 from urllib.parse import urlsplit
 
+import aiosqlite
 import django.db.utils
 import psycopg
+import pymysql
 import pytest
 import sqlalchemy
 from django.conf import settings
@@ -23,7 +25,8 @@ def with_the_driver(ledger):
 
 @contextmanager
 def with_sqlalchemy(ledger):
-    engine = sqlalchemy.create_engine(ledger.url.replace("postgresql:", "postgresql+psycopg:"))
+    url = ledger.url.replace("postgresql:", "postgresql+psycopg:").replace("mysql:", "mysql+pymysql:")
+    engine = sqlalchemy.create_engine(url)
     with Session(engine) as session:
         yield session
     engine.dispose()
@@ -35,9 +38,8 @@ def with_django(ledger):
         settings.configure()
         django.setup()
     url = urlsplit(ledger.url)
-    database = {
-        "ENGINE": "django.db.backends.sqlite3" if ledger.is_sqlite else "django.db.backends.postgresql"
-    }
+    pymysql.install_as_MySQLdb()
+    database = {"ENGINE": f"django.db.backends.{'sqlite3' if ledger.is_sqlite else url.scheme}"}
     login = {"USER": url.username, "PASSWORD": url.password, "HOST": url.hostname, "PORT": url.port}
     databases = django.db.utils.ConnectionHandler({"default": database | login | {"NAME": url.path[1:]}})
     with closing(databases["default"]) as connection:
@@ -52,6 +54,7 @@ def job(app):
     return app.job(name="job")(lambda text: app.seen.append(text))
 
 
+@pytest.mark.mysql_too
 @pytest.mark.parametrize("connect", [with_the_driver, with_sqlalchemy, with_django])
 def test_calls_are_stored_in_order_if_the_callers_transaction_commits_and_not_otherwise(
     app, job, ledger, connect
@@ -70,6 +73,7 @@ def test_calls_are_stored_in_order_if_the_callers_transaction_commits_and_not_ot
         handles[0].wait()
 
 
+@pytest.mark.stores("sqlite", "postgres")
 def test_asynchronous_connections(app, job, ledger):
     async def store_through(connection, text):
         joined = job.using(connection=connection)
@@ -86,29 +90,42 @@ def test_asynchronous_connections(app, job, ledger):
         engine = create_async_engine(ledger.url.replace(":", driver, 1))
         await store_through(AsyncSession(engine), "sqlalchemy")
         await engine.dispose()
-        if not ledger.is_sqlite:
-            await store_through(await psycopg.AsyncConnection.connect(ledger.url), "psycopg")
+        if ledger.is_sqlite:
+            await store_through(await aiosqlite.connect(ledger.url.removeprefix("sqlite:///")), "driver")
+        else:
+            await store_through(await psycopg.AsyncConnection.connect(ledger.url), "driver")
 
     asyncio.run(main())
     with app.running():
-        wait_for_counts(app, succeeded=1 if ledger.is_sqlite else 2)
-    assert set(app.seen) == ({"sqlalchemy"} if ledger.is_sqlite else {"sqlalchemy", "psycopg"})
+        wait_for_counts(app, succeeded=2)
+    assert set(app.seen) == {"sqlalchemy", "driver"}
 
 
-def test_a_transaction_that_stays_open_holds_nothing_up_and_its_call_is_not_passed_over(
-    make_app, postgres_url
-):
-    app, seen = make_app(postgres_url), []
+@pytest.mark.stores("postgres", "mysql")
+def test_a_transaction_that_stays_open_holds_nothing_up_and_its_call_is_not_passed_over(app, ledger):
+    seen = []
     job = app.job(name="job")(lambda n: seen.append(n)).using(order_key="k")
-    with app.running(), psycopg.connect(postgres_url) as slow, psycopg.connect(postgres_url) as quick:
+    with app.running(), ledger.connect() as slow, ledger.connect() as quick:
         job.using(connection=slow).enqueue(4)
-        job.using(connection=quick).enqueue(5)
+        for n in range(5, 25):
+            job.using(connection=quick).enqueue(n)
         quick.commit()
-        wait_for_counts(app, succeeded=1)
-        job.enqueue(6).wait()
+        wait_for_counts(app, succeeded=20)
+        job.enqueue(25).wait()
+        app.store.migrate()
+        assert app.find(state="succeeded").delete().taken == 21
         slow.commit()
-        wait_for_counts(app, succeeded=3)
-    assert seen == [5, 6, 4]
+        wait_for_counts(app, succeeded=1)
+    assert seen == [*range(5, 26), 4]
+
+
+@pytest.mark.mysql_too
+@pytest.mark.parametrize("connect", [with_the_driver, with_sqlalchemy, with_django])
+def test_a_connection_to_a_database_with_no_store_is_refused(make_app, tmp_path, ledger, connect):
+    job = make_app(f"sqlite:///{tmp_path}/other.db").job(name="job")(lambda secret: None)
+    with connect(ledger) as connection, pytest.raises(ConfigError, match="another database") as raised:
+        job.using(connection=connection).enqueue("hunter2")
+    assert "hunter2" not in str(raised.value)
 
 
 def test_a_connection_to_another_store_is_refused(make_app, tmp_path):

@@ -23,8 +23,9 @@ _STRINGS = range(FIELD_TYPE.TINY_BLOB, FIELD_TYPE.STRING + 1)
 class MySqlConnection(Connection):
     def __init__(self, options: dict[str, Any], timeout: float) -> None:
         options = options | dict.fromkeys(("connect_timeout", "read_timeout", "write_timeout"), timeout)
+        flags = CLIENT.MULTI_STATEMENTS | CLIENT.FOUND_ROWS  # a job's ORM needs the count of matched rows
         with translated_errors():
-            self.driver = cast(Any, pymysql.connect(**options, client_flag=CLIENT.MULTI_STATEMENTS))
+            self.driver = cast(Any, pymysql.connect(**options, client_flag=flags))
         # Each read of the socket gives up the GIL, which a busy handler then keeps for milliseconds.
         self.driver._rfile = self.driver._sock.makefile("rb", 2**20)
         self._largest_packet = _BATCH_BYTES

@@ -20,10 +20,12 @@ from nexjob_core.store.values import Transition
 
 _NO_SAVEPOINT = 1305
 # MySQL commits before most statements that are not about rows, so only those known to be harmless may run.
+# USE and SET ROLE commit nothing, but a reset would not undo them.
 _STAYS_INSIDE = re.compile(
     r"""(?:\s|\(|/\*(?!M?!).*?\*/|(?:--\s|\#)[^\n]*)*+
     (?:$|(?:select|insert|update|delete|replace|with|values|table|call|do|show|explain|desc|describe|savepoint
-        |release|rollback\s+(?:work\s+)?to|(?:create|drop)\s+temporary|set(?!.*\b(?:autocommit|password)\b\W*=))\b)""",
+        |release|rollback\s+(?:work\s+)?to|(?:create|drop)\s+temporary
+        |set(?!\s+(?:password|role|default|statement)\b|.*\bautocommit\b))\b)""",
     re.IGNORECASE | re.DOTALL | re.VERBOSE,
 )
 
@@ -61,12 +63,13 @@ class MySqlJobTransaction(ServerJobTransaction):
         self.lent.allow_several_statements(True)
 
     def new_cursor(self, guard: Guard, *args: Any, **kwargs: Any) -> GuardedCursor:
-        return GuardedCursor(self.lent.driver.cursor(*args, **kwargs), guard)
+        cursor = self.lent.driver.cursor(*args, **kwargs)
+        return GuardedCursor(cursor, guard, is_buffered=not isinstance(cursor, pymysql.cursors.SSCursor))
 
     def check(self, sql: str) -> None:
         if not _STAYS_INSIDE.match(sql):
             raise NexJobError(
-                f"MySQL would commit the job's transaction early for {sql.strip()[:40]!r}. "
+                f"{sql.strip()[:40]!r} could commit the job's transaction early, or outlast it. "
                 "Run that on a connection of your own."
             )
 

@@ -66,7 +66,7 @@ select count(*) from information_schema.tables where table_schema = database() a
 -- It reads no shared value, since at REPEATABLE READ that would lock them until the caller commits.
 insert into nexjob_shared_values (name, value, version, written_at)
 select concat(:prefix, timestampdiff(microsecond, '1970-01-01', utc_timestamp(6)), lpad(uuid_short(), 20, '0')),
-    :value, :version, unix_timestamp()
+    unhex(:value), :version, unix_timestamp()
 from nexjob_meta where store_id = :store
 
 -- name: with_tag

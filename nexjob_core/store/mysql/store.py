@@ -33,6 +33,10 @@ class MySqlStore(ServerStore):
         login = {"password": self._password().encode()} if self._password else {}
         return MySqlConnection(self._options | login, min(self.patience, 10))
 
+    def connect_for_job(self) -> MySqlConnection:
+        (connection := self.connect()).reset()  # so that its first job has the server's settings too
+        return connection
+
     def upgrade(self) -> None:
         with closing(self.connect()) as connection:  # which also frees the lock
             transaction = self.new_transaction(lambda statements: connection.run(statements, SLOW))
@@ -44,6 +48,10 @@ class MySqlStore(ServerStore):
 
     def begin(self) -> MySqlJobTransaction:
         return MySqlJobTransaction(self, self._end_sessions)
+
+    def staging_statement(self, prefix: str, value: bytes) -> tuple[str, dict[str, object]]:
+        sql, values = super().staging_statement(prefix, value)
+        return sql, values | {"value": value.hex()}  # some drivers send bytes as text, or cannot send them
 
     def evict(self, session: str) -> None:
         """Only jobs' transactions need it. The server ends the store's own by itself."""

@@ -22,6 +22,7 @@ class Lent:
     def __init__(self, transaction: "LentTransaction", guard: Guard) -> None:
         self._transaction = transaction
         self._guard = guard
+        self.off_the_loop = transaction.off_the_loop
 
     def __enter__(self) -> Self:
         return self
@@ -52,10 +53,10 @@ class AsyncLent:
         self._lent = lent
 
     async def execute(self, sql: str, *parameters: Any) -> Any:
-        return await asyncio.to_thread(self._lent.execute, sql, *parameters)
+        return await self._lent.off_the_loop(self._lent.execute, sql, *parameters)
 
     async def executemany(self, sql: str, rows: Iterable[Any]) -> Any:
-        return await asyncio.to_thread(self._lent.executemany, sql, rows)
+        return await self._lent.off_the_loop(self._lent.executemany, sql, rows)
 
 
 class LentTransaction(ABC):
@@ -88,6 +89,10 @@ class LentTransaction(ABC):
     @abstractmethod
     def is_outage(self, error: BaseException) -> bool: ...
 
+    async def off_the_loop(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Runs a coroutine's statement."""
+        return await asyncio.to_thread(function, *args)
+
     def connection(self, *, asynchronous: bool) -> Any:
         lent = Lent(self, self._counted)
         return AsyncLent(lent) if asynchronous else lent
@@ -98,8 +103,14 @@ class LentTransaction(ABC):
 
     def commit(self, transitions: Sequence[Transition]) -> bool:
         try:
-            with self.guard(""):
-                return self.commit_with(transitions)
+            # A statement that the handler gave up on, as by `asyncio.wait_for`, still runs on its thread.
+            if not self._in_use.acquire(timeout=1):
+                raise NexJobError("The job returned while one of its statements was still running.")
+            try:
+                with self.guard(""):
+                    return self.commit_with(transitions)
+            finally:
+                self._in_use.release()
         finally:
             self.rollback()
 

@@ -1,22 +1,22 @@
 """SQLAlchemy's own dialects, changed to run on a connection whose transaction is not theirs to end."""
 
-import asyncio
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from sqlalchemy import Connection
+from sqlalchemy.dialects.mysql.pymysql import MySQLDialect_pymysql
 from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg, PGDialectAsync_psycopg
-from sqlalchemy.dialects.sqlite.base import SQLiteExecutionContext
 from sqlalchemy.dialects.sqlite.pysqlite import SQLiteDialect_pysqlite
 from sqlalchemy.engine.default import DefaultDialect
-from sqlalchemy.util import await_only
 
 from nexjob_core.errors import ConfigError
 from nexjob_core.store import JobTransaction
-from nexjob_core.worker.orm.savepoint import Savepoint
+from nexjob_core.worker.orm.savepoint import Savepoint, Syntax
+from nexjob_core.worker.orm.threaded import ThreadedConnection, with_buffered_streams
 
+CLASSES = {"postgresql": "Postgres", "sqlite": "Sqlite", "mysql": "MySql"}
+"""By `JobTransaction.dialect`. Each has a twin for `asession`, whose name starts with Async."""
 SAVEPOINT = "nexjob_savepoint"
 """The key of a connection's `Savepoint` in its `info`."""
 
@@ -27,6 +27,8 @@ def savepoint_of(connection: Any) -> Savepoint:
 
 
 class InJob(DefaultDialect):
+    savepoint_syntax = Syntax()
+
     def borrow(self, transaction: JobTransaction, parameters: dict[str, Any]) -> Any:
         """Takes the place of `connect`."""
         return transaction.orm_connection(asynchronous=False)
@@ -53,6 +55,20 @@ class InJob(DefaultDialect):
 
     def set_isolation_level(self, dbapi_connection: Any, level: str) -> None:
         raise ConfigError(f"A job's transaction has already begun, so its session cannot be at {level}.")
+
+
+class OnThreads(InJob):
+    """Makes a synchronous driver's dialect asynchronous. No other driver can take over its connection."""
+
+    is_async = True
+    supports_server_side_cursors = True  # `stream` insists on one
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.execution_ctx_cls = with_buffered_streams(self.execution_ctx_cls)
+
+    def borrow(self, transaction: JobTransaction, parameters: dict[str, Any]) -> Any:
+        return ThreadedConnection(super().borrow(transaction, parameters))
 
 
 class Postgres(InJob, PGDialect_psycopg):
@@ -83,64 +99,20 @@ class Sqlite(InJob, SQLiteDialect_pysqlite):
     supports_statement_cache = True
 
 
-class _ThreadedCursor:
-    """Runs each statement and reads all its rows on a thread, so that the event loop never waits."""
-
-    description, rowcount, lastrowid, arraysize = None, -1, None, 1
-
-    def __init__(self, lent: Any) -> None:
-        self._lent = lent
-        self._rows: deque[Any] = deque()
-
-    def execute(self, sql: str, parameters: Any = ()) -> None:
-        await_only(asyncio.to_thread(self._run, self._lent.execute, sql, parameters))
-
-    def executemany(self, sql: str, rows: Any) -> None:
-        await_only(asyncio.to_thread(self._run, self._lent.executemany, sql, rows))
-
-    def fetchone(self) -> Any:
-        return self._rows.popleft() if self._rows else None
-
-    def fetchmany(self, size: int = 1) -> list[Any]:
-        return [self._rows.popleft() for _ in range(min(size, len(self._rows)))]
-
-    def fetchall(self) -> list[Any]:
-        return self.fetchmany(len(self._rows))
-
-    def close(self) -> None:
-        self._rows.clear()
-
-    async def _async_soft_close(self) -> None:
-        """SQLAlchemy calls this on every asynchronous cursor that has rows left."""
-
-    def _run(self, execute: Callable[[str, Any], Any], sql: str, parameters: Any) -> None:
-        cursor = execute(sql, parameters)
-        self._rows = deque(cursor.fetchall())
-        self.description, self.rowcount = cursor.description, cursor.rowcount
-        self.lastrowid = cursor.lastrowid
-
-
-class _ThreadedConnection:
-    def __init__(self, lent: Any) -> None:
-        self._lent = lent
-        self.create_function = lent.create_function
-
-    def cursor(self) -> _ThreadedCursor:
-        return _ThreadedCursor(self._lent)
-
-
-class _StreamingContext(SQLiteExecutionContext):
-    def create_server_side_cursor(self) -> Any:
-        return self.create_default_cursor()
-
-
-class AsyncSqlite(Sqlite):
-    """aiosqlite cannot take over an open connection."""
-
+class AsyncSqlite(OnThreads, Sqlite):
     supports_statement_cache = True
-    is_async = True
-    supports_server_side_cursors = True  # `stream` insists on one
-    execution_ctx_cls = _StreamingContext
 
-    def borrow(self, transaction: JobTransaction, parameters: dict[str, Any]) -> Any:
-        return _ThreadedConnection(super().borrow(transaction, parameters))
+
+class MySql(InJob, MySQLDialect_pymysql):
+    supports_statement_cache = True
+    supports_server_side_cursors = False  # PyMySQL drops the unread rows of one at the next statement
+
+    def on_connect(self) -> Any:
+        """The transaction has set the character set."""
+
+    def _detect_charset(self, connection: Connection) -> str:
+        return "utf8mb4"
+
+
+class AsyncMySql(OnThreads, MySql):
+    supports_statement_cache = True

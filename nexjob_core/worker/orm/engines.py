@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import lru_cache
-from typing import Any, cast
+from typing import Any
 
 from sqlalchemy import Connection, Engine, NullPool, create_engine, event
 from sqlalchemy.dialects import registry
@@ -14,10 +14,9 @@ from nexjob_core.worker.orm import dialects
 from nexjob_core.worker.orm.dialects import SAVEPOINT, InJob, savepoint_of
 from nexjob_core.worker.orm.savepoint import Savepoint
 
-registry.register("postgresql.nexjob", dialects.__name__, "Postgres")
-registry.register("postgresql.nexjob_async", dialects.__name__, "AsyncPostgres")
-registry.register("sqlite.nexjob", dialects.__name__, "Sqlite")
-registry.register("sqlite.nexjob_async", dialects.__name__, "AsyncSqlite")
+for _database, _class in dialects.CLASSES.items():
+    registry.register(f"{_database}.nexjob", dialects.__name__, _class)
+    registry.register(f"{_database}.nexjob_async", dialects.__name__, f"Async{_class}")
 
 _connecting: ContextVar[Savepoint | None] = ContextVar("nexjob_connecting", default=None)
 
@@ -57,11 +56,12 @@ def shared_engine(owner: object, dialect: str, asynchronous: bool, users: Engine
     return engine
 
 
-def _connect(dialect: object, record: Any, _: object, parameters: dict[str, Any]) -> Any:
+def _connect(dialect: InJob, record: Any, _: object, parameters: dict[str, Any]) -> Any:
     if (savepoint := _connecting.get()) is None:
         raise NexJobError("A job's session has only the one connection of the job's transaction.")
     record.info[SAVEPOINT] = savepoint
-    return cast(InJob, dialect).borrow(savepoint.transaction, parameters)
+    savepoint.syntax = dialect.savepoint_syntax
+    return dialect.borrow(savepoint.transaction, parameters)
 
 
 def _invalidated(_: object, record: Any, cause: BaseException | None) -> None:

@@ -3,24 +3,34 @@
 import re
 from collections.abc import Callable
 from contextlib import closing
-from typing import Any
+from typing import Any, NamedTuple
 
 from nexjob_core.errors import NexJobError
 from nexjob_core.store import JobTransaction
 
 _ENDS_TRANSACTION = re.compile(
-    r"\A\s*(?:commit|end|abort|rollback(?!.*\bto\b))\b|;\s*commit[\s;]*\Z", re.IGNORECASE | re.DOTALL
+    r"\A\s*(?:commit|end|abort|rollback(?!.*\bto\b|\s+tran\w*\s+(?!and\b)[\w\[]))\b|;\s*commit[\s;]*\Z",
+    re.IGNORECASE | re.DOTALL,
 )
 # A `select` that reads no table is there to call a function, which may write.
 _WRITES_NOTHING = re.compile(
-    r"""\s*(?:select\b.*\bfrom\s+(?:\(|[\w."]++(?!\())|(?:savepoint|release|rollback|set|show)\b)""",
+    r"""\s*(?:select\b.*\bfrom\s+(?:\(|[\w."`\[\]]++(?!\())|(?:save|savepoint|release|rollback|set|show)\b)""",
     re.IGNORECASE | re.DOTALL,
 )
+
+
+class Syntax(NamedTuple):
+    """A database's statements for a savepoint. Each is followed by its name."""
+
+    begin: str = "savepoint"
+    roll_back: str = "rollback to savepoint"
+    release: str | None = "release savepoint"
 
 
 class Savepoint:
     def __init__(self, transaction: JobTransaction) -> None:
         self.transaction = transaction
+        self.syntax = Syntax()
         self.has_writes = False
         self.is_last = False
         """Set once the handler has returned. The job's commit releases it, which saves a round trip."""
@@ -32,12 +42,12 @@ class Savepoint:
         """How often `transaction()` had been used when the savepoint was set. None while there is none."""
 
     def begin(self, connection: Any) -> None:
-        self._run(connection, "savepoint nexjob_session")
+        self._run(connection, self.syntax.begin)
         self._uses_at_begin = self.transaction.uses
 
     def release(self, connection: Any) -> None:
-        if not self.is_last:
-            self._run(connection, "release nexjob_session")
+        if self.syntax.release and not self.is_last:
+            self._run(connection, self.syntax.release)
         self._uses_at_begin, self.has_writes = None, False
 
     def roll_back(self, connection: Any) -> None:
@@ -50,7 +60,7 @@ class Savepoint:
                     "Call session.commit() after those, or roll back only a session.begin_nested()."
                 )
             )
-        self.undo(lambda: self._run(connection, "rollback to nexjob_session"))
+        self.undo(lambda: self._run(connection, self.syntax.roll_back))
         self.undo(lambda: self.release(connection))
 
     def undo(self, roll_back: Callable[[], None]) -> None:
@@ -74,4 +84,4 @@ class Savepoint:
     def _run(self, connection: Any, statement: str) -> None:
         if not self.is_closed:
             with closing(connection.cursor()) as cursor:
-                cursor.execute(statement)
+                cursor.execute(f"{statement} nexjob_session")

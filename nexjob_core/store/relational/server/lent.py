@@ -1,8 +1,11 @@
 """A handler's own transaction on a server. It takes the write lock only to commit."""
 
+import asyncio
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import copy_context
 from functools import partial
 from itertools import count
 from typing import Any, Self
@@ -18,9 +21,11 @@ from nexjob_core.store.values import Transition
 class GuardedCursor:
     """A driver's cursor, which runs statements only inside the transaction."""
 
-    def __init__(self, cursor: Any, guard: Guard) -> None:
+    def __init__(self, cursor: Any, guard: Guard, *, is_buffered: bool = False) -> None:
+        """`is_buffered` says that `execute` reads all the rows, so that a fetch needs no connection."""
         self._cursor = cursor
         self._guard = guard
+        self._is_buffered = is_buffered
 
     def __enter__(self) -> Self:
         return self
@@ -35,15 +40,16 @@ class GuardedCursor:
         if name in ("connection", "conn"):
             raise AttributeError(f"A job's cursor has no {name}. Use the one that transaction() gave.")
         found = getattr(self._cursor, name)
-        return partial(self._call, name) if callable(found) else found
+        is_harmless = not callable(found) or (self._is_buffered and name.startswith("fetch"))
+        return found if is_harmless else partial(self._call, name)
 
     def close(self) -> None:
         with suppress(NexJobError):  # the transaction has ended, and the connection may be another job's
             self._call("close")
 
     def _call(self, method: str, *args: Any, **kwargs: Any) -> Any:
-        """Even a fetch may use the connection."""
-        sql = next(iter([*args, *kwargs.values()]), "") if method.startswith("execute") else ""
+        texts = (each for each in (*args, *kwargs.values()) if isinstance(each, str | bytes))
+        sql = next(texts, "") if method.startswith("execute") else ""
         with self._guard(sql.decode(errors="replace") if isinstance(sql, bytes) else sql):
             return getattr(self._cursor, method)(*args, **kwargs)
 
@@ -53,6 +59,7 @@ class ServerJobTransaction(LentTransaction):
         super().__init__()
         self.store = store
         self._borrowed = store.borrow_for_job()
+        self._thread: ThreadPoolExecutor | None = None
         self.number = next(
             number for number in count() if store.open_for_jobs.setdefault(number, self) is self
         )
@@ -84,6 +91,11 @@ class ServerJobTransaction(LentTransaction):
     def is_servers_trouble(self, error: BaseException) -> bool:
         """Whether it is the driver's error for a server that is down, full or read-only."""
 
+    async def off_the_loop(self, function: Callable[..., Any], *args: Any) -> Any:
+        """In a shared pool, statements that wait for this transaction's rows could take every thread."""
+        self._thread = self._thread or ThreadPoolExecutor(1, "nexjob: statement")  # it ends when collected
+        return await asyncio.wrap_future(self._thread.submit(copy_context().run, function, *args))
+
     def commit_with(self, transitions: Sequence[Transition]) -> bool:
         transaction = self.store.new_transaction(self._borrowed.send)
         self.take_over(transaction)
@@ -110,4 +122,5 @@ class ServerJobTransaction(LentTransaction):
         if self.lent is not None and not is_clean:
             self.lent.close()
         self._borrowed.give_back()
+        self._thread = None
         del self.store.open_for_jobs[self.number]

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from nexjob_core.errors import NexJobError
-from nexjob_core.store.clock import Clock
+from nexjob_core.store.clock import Clock, StillClock
 from nexjob_core.store.relational.transaction import Answer, Row, Transaction
 
 Send = Callable[[list[Any]], list[list[Row]]]
@@ -32,6 +32,8 @@ class ServerTransaction(Transaction):
 
     @property
     def now(self) -> float:
+        if isinstance(self._clock, StillClock):
+            return self._offset
         self._now = self._now or self.ask("now")
         return float(self._now()[0][0]) + self._offset
 
