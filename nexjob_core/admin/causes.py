@@ -56,12 +56,14 @@ def groups(by_cause: list[JobCount]) -> list[Group]:
 
 
 def example(store: Store, app: str, group: Group) -> Example | None:
-    job_count = group.sampled
-    states = LIVE if job_count.state in LIVE else (job_count.state,)
-    where = Where(
-        app=app, cause=group.cause, states=states, names=(job_count.name,), queues=(job_count.queue,)
-    )
-    return example_among(store, app, group.cause, store.find(where, limit=1, newest_first=True))
+    newest = store.find(jobs_like(app, group.sampled), limit=1, newest_first=True)
+    return example_among(store, app, group.cause, newest)
+
+
+def jobs_like(app: str, sample: JobCount) -> Where:
+    """A job that is being retried moves among the unfinished states, so it is looked for in them all."""
+    states = LIVE if sample.state in LIVE else (sample.state,)
+    return Where(app=app, cause=sample.cause, states=states, names=(sample.name,), queues=(sample.queue,))
 
 
 def example_among(store: Store, app: str, cause: str, jobs: list[JobRow]) -> Example | None:

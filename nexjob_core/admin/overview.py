@@ -109,7 +109,7 @@ def overview(
     live = [beat.value for beat in beats.values() if beat.age <= beat.value.timeout]
     pause = PAUSED_QUEUES.get(store, app, "")
     paused, now = pause.value.queues if pause else frozenset(), store.info().now
-    census = Census(store, app, live)
+    census = Census(store, app, beats)
     queues = {
         validation.queue_name(app, None),
         *(name for kind, name, _ in census.removed() if kind is Kind.QUEUE),

@@ -83,7 +83,7 @@ class Runtime:
         self._heartbeat = Heartbeat(store, settings, announce, self.describe, self._joined)
         self._rescuing = Loop("Rescuing", self._rescue)
         self._worker: Worker | None = None
-        judge = AlertLabels(Reader(store, settings.app, Declared(), explains=False), self.alerts)
+        judge = AlertLabels(Reader(store, settings.app, Declared(), explained=0), self.alerts)
         self._gauges = GaugeSource(
             store, settings.app, declared_queues(declared, bindings), declared.breakers, self.describe, judge
         )
@@ -161,7 +161,7 @@ class Runtime:
                 has_joined=self._heartbeat.fresh,
                 failing_write=self._heartbeat.loop.failure or (worker.failure if worker else None),
                 lost_store=None if self.fatal is None else one_line(self.fatal),
-                is_stuck=self._worker is not None and self._worker.is_stuck,
+                is_stuck=worker is not None and worker.is_stuck,
             )
         )
 
@@ -195,7 +195,9 @@ class Runtime:
         running = worker.in_flight.running
         self._wait(lambda: worker.dispatcher.has_stopped and not running, deadline)
         if running:
-            log.warning("Interrupting %d jobs, which will run again.", len(running))
+            log.warning(
+                "Interrupting the jobs that are still running (%d). They will run again.", len(running)
+            )
             self.interrupted = True
             worker.in_flight.interrupt_all()
             self._wait(lambda: not running, deadline=0, least=UNWIND_SECONDS if exiting else math.inf)

@@ -1,5 +1,7 @@
 """Prints alerts, for `status` and `doctor`."""
 
+import time
+
 from nexjob_core.admin.health import Alert, Severity, foremost
 from nexjob_core.cli.output import console, local_time, plain, styled
 from nexjob_core.support.text import storable
@@ -25,7 +27,7 @@ def print_alerts(alerts: list[Alert], prefix: str = "") -> None:
     for alert in shown:
         cause = storable(" ".join(alert.cause.split()), LONGEST_CAUSE)
         print_marked(alert.severity, f"{prefix}{alert.title}{': ' + cause if cause else '.'}")
-        since = "" if alert.since is None else f"Since {local_time(alert.since)}. "
-        print(f"{'':8}{since}{plain(alert.next_step)}")
+        since = f"{'First seen at' if alert.first_seen else 'Since'} {local_time(alert.since or time.time())}"
+        print(f"{'':8}{since}. {plain(alert.next_step)}")
     for kind, count in left_out.items():
         print(f"And {count:,} more of the kind {kind}. To list them all, run: nexjob status --json")

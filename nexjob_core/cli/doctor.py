@@ -1,6 +1,7 @@
 """`nexjob doctor`."""
 
 import os
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +14,7 @@ from nexjob_core.admin import health
 from nexjob_core.admin.health import Severity
 from nexjob_core.app import App
 from nexjob_core.brokers.connector import Connector
-from nexjob_core.cli.alerts import print_alerts, print_marked
+from nexjob_core.cli.alerts import MOST_OF_A_KIND, print_alerts, print_marked
 from nexjob_core.cli.target import Target, load_apps
 from nexjob_core.errors import ConfigError, NexJobError, OutdatedSchema, SchemaError
 from nexjob_core.fleet.processes import live_processes
@@ -50,7 +51,8 @@ def doctor(
     if store is not None:
         for app in apps:
             alerts = _try_a_write(store, app) if app is apps[0] else []
-            alerts += [] if setup_only else health.check(health.Reader(store, app.name, app.declared))
+            reader = health.Reader(store, app.name, app.declared, explained=MOST_OF_A_KIND)
+            alerts += [] if setup_only else health.check(reader)
             print_alerts(alerts, "" if app is apps[0] else f"{app.name}: ")
             found.update(alert.severity for alert in alerts)
     print(_summary(found, "The set-up is sound." if setup_only or not store else "All is well."))
@@ -72,7 +74,9 @@ def _try_a_write(store: Store, app: App) -> list[health.Alert]:
         finally:  # a write that raised may have committed
             store.put([Put(key, None)])
     except NexJobError as error:
-        return [health.unwritable("The store refuses writes", one_line(error))]
+        return health.Onsets().date(
+            [health.unwritable("The store refuses writes", one_line(error))], time.time()
+        )
     return []
 
 

@@ -9,12 +9,11 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 
-from nexjob_core.admin.health import Alert, AlertKind, unreadable
+from nexjob_core.admin.health import Alert, AlertKind, StoreProbe, verdict
 from nexjob_core.cli.health import Health
 from nexjob_core.errors import ConfigError, MissingExtra
 from nexjob_core.store import Store
 from nexjob_core.telemetry import gauges
-from nexjob_core.telemetry.cached_query import CachedQuery
 from nexjob_core.telemetry.totals import summed
 
 _ADDRESS = re.compile(r"(?:(?:\[(?P<v6>[^]]+)\]|(?P<host>[^:]*)):)?(?P<port>[0-9]{1,5})")
@@ -38,15 +37,15 @@ class Monitor(ThreadingTCPServer):
         except (OSError, TypeError) as error:
             raise ConfigError(f"--monitor cannot listen on {address}: {error}. Choose another.") from None
         self._health = health
-        self._store = CachedQuery(lambda: store.info(), rest=1, longest=3)
+        self._store = StoreProbe(lambda: store.info())
         threading.Thread(target=self.serve_forever, args=[60], daemon=True).start()
 
     def answer(self, path: str) -> Answer:
         match path:
             case "/healthz":
-                return _verdict([each for each in self._alerts() if each.kind is AlertKind.PROCESS_BROKEN])
+                return verdict([each for each in self._alerts() if each.kind is AlertKind.PROCESS_BROKEN])
             case "/readyz":
-                return _verdict(self._alerts() + ([] if self._store.get() else [unreadable()]))
+                return verdict(self._alerts() + self._store.alerts())
             case "/metrics":
                 return self._metrics()
         return HTTPStatus.NOT_FOUND, b"There are /healthz, /readyz and /metrics.\n"
@@ -61,12 +60,6 @@ class Monitor(ThreadingTCPServer):
             return HTTPStatus.NOT_IMPLEMENTED, f"{error}\n".encode()
         parts = [gauges.fleet(), *(dict(each.totals + each.gauges) for each in self._health())]
         return HTTPStatus.OK, exposition(summed(parts))
-
-
-def _verdict(alerts: list[Alert]) -> Answer:
-    """It leaves the causes out, since an error's text may say more than a probe's caller should know."""
-    text = "".join(dict.fromkeys(f"{alert.kind}: {alert.title}.\n" for alert in alerts))
-    return (HTTPStatus.SERVICE_UNAVAILABLE, text.encode()) if alerts else (HTTPStatus.OK, b"ok\n")
 
 
 class _Handler(BaseHTTPRequestHandler):

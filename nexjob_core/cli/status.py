@@ -21,7 +21,7 @@ from nexjob_core.admin.tenants import (
     tripped_breakers,
 )
 from nexjob_core.app import App
-from nexjob_core.cli.alerts import print_alerts
+from nexjob_core.cli.alerts import MOST_OF_A_KIND, print_alerts
 from nexjob_core.cli.output import console, local_time, plain, print_json, print_table, state_text
 from nexjob_core.cli.target import Json, Target, load_app
 from nexjob_core.errors import StoreUnavailable
@@ -30,6 +30,8 @@ from nexjob_core.support.text import one_line, storable
 
 WATCH_INTERVAL = 2.0
 MOST_CAUSES = 5
+MOST_EXPLAINED = 500
+"""`--json` lists every alert, and each that is explained takes a query."""
 
 
 class Tenants(msgspec.Struct):
@@ -47,20 +49,23 @@ def status(
 ) -> None:
     """Show the queues, bindings, workers, the commonest failures, and what needs attention."""
     app = load_app(target)
+    reader = health.Reader(
+        app.lazy_store, app.name, app.declared, explained=MOST_EXPLAINED if json else MOST_OF_A_KIND
+    )
     if not watch:
-        _show(app, json, watching=False)
+        _show(app, reader, json, watching=False)
         return
     with suppress(KeyboardInterrupt):
         while True:
             try:
-                _show(app, json, watching=True)
+                _show(app, reader, json, watching=True)
             except StoreUnavailable as error:
                 print(f"{local_time(time.time())} {plain(one_line(error))}", file=sys.stderr)
             sys.stdout.flush()
             time.sleep(WATCH_INTERVAL)
 
 
-def _show(app: App, json: bool, *, watching: bool) -> None:
+def _show(app: App, reader: health.Reader, json: bool, *, watching: bool) -> None:
     job_counts = app.store.job_counts(app.name)
     found = overview(
         app.store, app.name, {name: each.settings for name, each in app.bindings.items()}, job_counts
@@ -70,7 +75,7 @@ def _show(app: App, json: bool, *, watching: bool) -> None:
         tripped_breakers(app.store, app.name, app.store.info().now),
         tenants_permits(app.store, app.name),
     )
-    alerts = health.check(health.Reader(app.store, app.name, app.declared), job_counts, found)
+    alerts = health.check(reader, job_counts, found)
     retries = retried(app.store, app.name)
     if json:
         fields = msgspec.structs.asdict(found) | {"tenants": tenants, "alerts": alerts, "retried": retries}

@@ -1,5 +1,6 @@
 """The ASGI app."""
 
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
@@ -9,7 +10,9 @@ from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
+from nexjob_core.admin import health
 from nexjob_core.app import App
+from nexjob_core.dashboard import formats
 from nexjob_core.dashboard.access import SAFETY_HEADERS, Access, Authorize, User
 from nexjob_core.dashboard.once import once
 from nexjob_core.dashboard.pages import ACTIONS, PAGES
@@ -21,6 +24,8 @@ from nexjob_core.support.text import one_line
 
 LARGEST_FORM = 64 * 1024
 _USER = "nexjob.user"
+
+Answer = Callable[[Request, bytes], Response]
 
 
 class Dashboard:
@@ -43,10 +48,11 @@ class Dashboard:
     ) -> None:
         self._access = Access(password, authorize, read_only, hosts, user)
         self.stores = Stores(target)
+        self._probe, self._outage = health.StoreProbe(self.stores.check), health.Onsets()
         routes = [
             Route("/healthz", _alive),
             Route("/readyz", self._ready),
-            Route("/", self._guarded(self._home)),
+            Route("/", self._guarded(self._from_store(self._home))),
             Route("/static/{file}", self._guarded(_static)),
         ]
         actions = {path: partial(once, act) for path, act in ACTIONS.items()}
@@ -67,11 +73,8 @@ class Dashboard:
         self.stores.close()
 
     def _ready(self, request: Request) -> Response:
-        try:
-            self.stores.check()
-        except NexJobError:
-            return PlainTextResponse("The store is unavailable.\n", 503)
-        return PlainTextResponse("ok\n")
+        status, text = health.verdict(self._probe.alerts())
+        return PlainTextResponse(text, status)
 
     def _home(self, request: Request, form: bytes) -> Response:
         for name in self.stores.names():
@@ -84,11 +87,24 @@ class Dashboard:
             user = request.scope.get(_USER, "")
             return page(PageRequest(request, form, self.stores, self._access.read_only, user))
 
-        return self._guarded(answer)
+        return self._guarded(self._from_store(answer))
 
-    def _guarded(
-        self, answer: Callable[[Request, bytes], Response]
-    ) -> Callable[[Request], Awaitable[Response]]:
+    def _from_store(self, answer: Answer) -> Answer:
+        def or_the_alert(request: Request, form: bytes) -> Response:
+            try:
+                response = answer(request, form)
+            except Refusal:
+                raise
+            except NexJobError as error:
+                (alert,) = self._outage.date([health.unreadable(one_line(error))], time.time())
+                text = f"{alert.cause} First seen at {formats.utc(alert.since or 0)}. {alert.next_step}"
+                return problem(root_of(request), alert.title, text, 503)
+            self._outage.date([], time.time())
+            return response
+
+        return or_the_alert
+
+    def _guarded(self, answer: Answer) -> Callable[[Request], Awaitable[Response]]:
         async def endpoint(request: Request) -> Response:
             if not (response := await self._access.refusal(request)):
                 if request.method == "POST":
@@ -102,7 +118,7 @@ class Dashboard:
         return endpoint
 
 
-async def _answered(answer: Callable[[Request, bytes], Response], request: Request) -> Response:
+async def _answered(answer: Answer, request: Request) -> Response:
     form = b""
     async for chunk in request.stream():
         if len(form := form + chunk) > LARGEST_FORM:
@@ -111,8 +127,6 @@ async def _answered(answer: Callable[[Request, bytes], Response], request: Reque
         return await run_in_threadpool(answer, request, form)
     except Refusal as error:
         return problem(root_of(request), error.title, one_line(error), error.status)
-    except NexJobError as error:
-        return problem(root_of(request), "The store is unavailable", one_line(error), 503)
 
 
 async def _alive(request: Request) -> Response:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from nexjob_core.admin import causes
-from nexjob_core.admin.health import Reader
+from nexjob_core.admin.health import Onsets, Reader
 from nexjob_core.admin.loads import Load, loads
 from nexjob_core.admin.names import Declared
 from nexjob_core.admin.overview import Overview, overview
@@ -42,6 +42,7 @@ class Readings:
         self.declared = declared
         """What is in the app's code, if the dashboard has it."""
         self._shared: dict[Hashable, _Shared] = {}
+        self._onsets = Onsets()
         self.notices = Notices(store, name)
         self.legs: list[Any] = []
         """The ways that outbound messages have been seen to go."""
@@ -91,7 +92,7 @@ class Readings:
         )
 
     def health(self) -> Reader:
-        return Reader(self.store, self.app, self.declared(), self.shared)
+        return Reader(self.store, self.app, self.declared(), self.shared, onsets=self._onsets)
 
     def overview(self, *, counting: bool = True) -> Overview:
         """Counting reads every unfinished job. Without it, all counts of jobs are zero."""

@@ -22,6 +22,7 @@ from nexjob_core.fleet.values import BindingState, JobSettings, Kind, Process, R
 from nexjob_core.policies.settings import AppSettings
 from nexjob_core.store import ABSENT, Put, Store
 from nexjob_core.store.reserve import on_reserved_connection
+from nexjob_core.support.backoff import tries
 from nexjob_core.support.loop import Loop
 
 log = logging.getLogger("nexjob")
@@ -78,6 +79,7 @@ class Heartbeat:
         self._owes_census = self._found_idle = False
         self._server_started: float | None = None
         self._version = ABSENT
+        self._reported: Process | None = None
         self._last_beat = -math.inf
         self._quiet_until = math.inf
         self._stored = deque[tuple[float, dict[str, BindingState]]]([(time.monotonic(), {})])
@@ -132,7 +134,7 @@ class Heartbeat:
             self._recover()
             return 0
         self._note_contact(began)
-        self._version = puts[0].version
+        self._version, self._reported = puts[0].version, process
         if next(self._beats) % BEATS_BETWEEN_SCHEMA_CHECKS == 0:
             self._check_schema()
             self._restore_settings()
@@ -141,10 +143,10 @@ class Heartbeat:
             self._take_census()
         return self.interval
 
-    def _take_census(self) -> None:
+    def _take_census(self, leaver: Process | None = None) -> None:
         self._owes_census = True
-        with suppress(Conflict):  # the next beat tries again
-            Census(self._store, self._app).record(self._store.info().now)
+        with suppress(Conflict):  # it is still owed
+            Census(self._store, self._app).record(self._store.info().now, leaver)
             self._owes_census = False
 
     def _restore_settings(self) -> None:
@@ -206,7 +208,10 @@ class Heartbeat:
         if self._version != ABSENT:
             with self._calling_store():
                 self._store.put([PROCESSES.put(self._app, self.id, None), *self._job_settings()])
-                self._take_census()
+                for _ in tries():  # no other process can tell that this one left in good order
+                    self._take_census(self._reported)
+                    if not self._owes_census:
+                        break
 
     def _job_settings(self) -> list[Put]:
         is_worker = self._describe()[0] is not None

@@ -10,6 +10,8 @@ from nexjob_core.policies.retention import Periods
 from nexjob_core.store import Keep, NewJob
 
 LEAST_LATENESS = 10.0
+NOTABLE_LAG = 1000
+SENDER_PREFIX = "publish:"
 
 
 class JobSettings(Struct, frozen=True):
@@ -124,6 +126,9 @@ class BindingState(Struct, frozen=True):
     """None if it runs release 0.1.0. It is no time of day, since the store's clock may differ."""
     seconds_in_step: float = 0.0
     """For how long its loop has been in the present step."""
+    seconds_with_reason: float | None = None
+    seconds_behind: float | None = None
+    """For how long its lag has been over `NOTABLE_LAG`, if it is."""
     is_open: bool = True
     """False if it has no open source, and asked the broker for the whole lag."""
     routed: dict[str, int] = {}
@@ -142,6 +147,8 @@ class WorkerState(Struct, frozen=True):
     """For how long it keeps the audit trail. Zero is for ever."""
     failure: tuple[str, float] | None = None
     """Why it could not write its latest results or claim, and since when."""
+    is_stuck: bool = False
+    """Whether every slot is taken by a job that was told to stop, and has not."""
 
     def serves(self, queue: str, name: str) -> bool:
         """Every worker sends outbound messages, whatever its queues.
@@ -149,7 +156,7 @@ class WorkerState(Struct, frozen=True):
         Otherwise it would be easy to leave them unsent.
         """
         return name in self.jobs and (
-            self.queues is None or queue in self.queues or name.startswith("publish:")
+            self.queues is None or queue in self.queues or name.startswith(SENDER_PREFIX)
         )
 
 
@@ -189,6 +196,8 @@ class Listing(Struct, frozen=True, omit_defaults=True):
     """Of the processes that last declared it. It is empty if their successors could not be recognised."""
     disputed_at: float | None = None
     """Since when a process in one of those roles has run beside them without it."""
+    agreed_at: float | None = None
+    """Since when none has, if they had been found to be another deployment's."""
     removed_at: float | None = None
     stopped_at: float | None = None
     """Since when no live process has declared it, if it has not been removed."""

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from nexjob_core.brokers.source import SourceStatus
 from nexjob_core.errors import BrokerBusy
-from nexjob_core.fleet.values import BindingState, Phase
+from nexjob_core.fleet.values import NOTABLE_LAG, BindingState, Phase
 from nexjob_core.intake.binding import Binding
 from nexjob_core.support.backoff import Backoff
 from nexjob_core.support.descriptors import descriptor_shortage
@@ -35,12 +35,20 @@ class Reporter:
         self.failing_since: float | None = None
         """When the broker's side began to fail. An outage of the store does not count."""
         self.step_began: float | None = None
-        self._entered_at = time.monotonic()
+        self._entered_at = self._reason_given_at = time.monotonic()
+        self._behind_since: float | None = None
 
     def timed_state(self) -> BindingState:
         """Other threads call this, so the times go on rising while the binding's own thread hangs."""
-        state, entered_at, began, now = self.state, self._entered_at, self.step_began, time.monotonic()
-        return replace(state, seconds_in_phase=now - entered_at, seconds_in_step=now - (began or now))
+        state, entered_at, given_at = self.state, self._entered_at, self._reason_given_at
+        began, behind_since, now = self.step_began, self._behind_since, time.monotonic()
+        return replace(
+            state,
+            seconds_in_phase=now - entered_at,
+            seconds_in_step=now - (began or now),
+            seconds_with_reason=now - given_at,
+            seconds_behind=None if behind_since is None else now - behind_since,
+        )
 
     def store_failed(self, error: Exception) -> float:
         """Returns how long to wait, as `source_failed` does."""
@@ -96,6 +104,8 @@ class Reporter:
         self._remark = text, time.monotonic() + REMARK_SECONDS
 
     def note_lag(self, lag: int | None, *, is_open: bool = True) -> None:
+        if lag is not None:
+            self._behind_since = (self._behind_since or time.monotonic()) if lag > NOTABLE_LAG else None
         self.state = replace(self.state, lag=lag, is_open=is_open)
 
     def routed(self, jobs: Iterable[str]) -> None:
@@ -117,6 +127,8 @@ class Reporter:
         self, phase: Phase, reason: str | None, *, caught_up: bool = False, logged: bool = False
     ) -> None:
         changed = (phase, reason) != (self.state.phase, self.state.reason)
+        if changed:
+            self._reason_given_at = time.monotonic()
         if phase is not self.state.phase:
             self._entered_at = time.monotonic()
         self.state = replace(self.state, phase=phase, reason=reason, caught_up=caught_up)

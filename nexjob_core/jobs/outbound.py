@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
+from nexjob_core.fleet.values import SENDER_PREFIX
 from nexjob_core.messages.envelope import Envelope, encode_envelope, tagged
 from nexjob_core.messages.properties import StoredProperties
 from nexjob_core.store import Keep, NewJob
@@ -15,7 +16,7 @@ def outbound_queue(app: str) -> str:
 
 
 def sender_name(connector: str) -> str:
-    return f"publish:{connector}"
+    return SENDER_PREFIX + connector
 
 
 def is_outbound(job: NewJob) -> bool:

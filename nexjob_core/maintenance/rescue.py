@@ -7,6 +7,7 @@ from contextvars import copy_context
 from itertools import compress
 
 from nexjob_core.errors import STORE_ERRORS, Conflict, NexJobError
+from nexjob_core.fleet.presence import Census
 from nexjob_core.fleet.processes import job_settings, serving_since
 from nexjob_core.fleet.shared import PROCESSES, Entry
 from nexjob_core.fleet.values import JobSettings, Process
@@ -43,7 +44,7 @@ def rescue(store: Store, app: str) -> None:
             except STORE_ERRORS:
                 raise
             except Exception:
-                log.exception("The jobs of %s could not be rescued. Those of other workers go on.", worker)
+                log.exception("Could not requeue the jobs of the dead worker %s. Trying again soon.", worker)
 
 
 def _silent(store: Store, app: str, beat: Entry[Process]) -> bool:
@@ -58,8 +59,10 @@ def _dismiss(store: Store, app: str, id: str, beat: Entry[Process]) -> None:
             store.evict(beat.value.session)
     except NexJobError as error:  # its jobs that are not locked can be rescued all the same
         log.warning("The connections of the silent process %s could not be ended: %s", id, error)
+    with suppress(Conflict):  # only its heartbeat tells since when its bindings and jobs have stopped
+        Census(store, app).record(store.info().now)
     store.put([PROCESSES.put(app, id, None, expected=beat.version)])
-    log.warning("The process %s has been silent for %.0f s, and is taken for dead.", id, beat.age)
+    log.warning("The process %s has sent no heartbeat for %.0f s, and is considered dead.", id, beat.age)
 
 
 def _rescue_jobs(store: Store, app: str, worker: str) -> None:
@@ -86,7 +89,7 @@ def _rescue_jobs(store: Store, app: str, worker: str) -> None:
         if providers.sentry is not None and transition.to is State.FAILED:
             providers.sentry.stored_failure(copy_context(), app, job, _lost(worker), is_final=True)
     if rescued := sum(applied):
-        log.warning("Rescued %d jobs from %s.", rescued, worker)
+        log.warning("Recovered %d jobs from the dead worker %s.", rescued, worker)
         store.notify(app)
 
 
@@ -120,5 +123,5 @@ def rescue_transitions(
 
 
 def _lost(worker: str) -> Error:
-    message = f"The worker {worker} stopped reporting while it held this job. It may have crashed."
+    message = f"The worker {worker} stopped sending heartbeats while it had this job. It may have crashed."
     return Error("WorkerLost", message, "", WORKER_LOST)

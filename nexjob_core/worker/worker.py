@@ -71,7 +71,7 @@ class Worker:
     @property
     def state(self) -> WorkerState:
         running = self.in_flight.slots_wanted - self.in_flight.slots.waiting
-        return replace(self._offer, running=running, failure=self.dispatcher.failure)
+        return replace(self._offer, running=running, failure=self.dispatcher.failure, is_stuck=self.is_stuck)
 
     @property
     def is_stuck(self) -> bool:

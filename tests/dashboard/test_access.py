@@ -9,6 +9,7 @@ from nexjob_core import ConfigError
 from nexjob_core.dashboard import Dashboard
 from nexjob_core.dashboard.pages import ACTIONS
 from tests.dashboard.helpers import SECTIONS, PageClient, finish, job, text_of
+from tests.servers.waiting import wait_until
 from tests.support import counts
 
 
@@ -34,7 +35,7 @@ def test_only_the_probes_need_no_password(shop):
     assert client.get("/", headers={"authorization": b"Basic \xff"}).status_code == 401
     assert "Overview" in text_of(client.get("/", auth=("anyone", "sés:ame")))
     for probe in ("/healthz", "/readyz"):
-        assert client.get(probe, headers={"host": "pod.internal"}).status_code == 200
+        wait_until(lambda probe=probe: client.get(probe, headers={"host": "pod.internal"}).text == "ok\n")
 
 
 async def by_header(request):

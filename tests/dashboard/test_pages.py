@@ -241,10 +241,10 @@ def test_an_outage_of_the_store_is_named_and_passes(own_postgres, make_app, clie
     page = client.get("jobs")
     assert "PostgreSQL is unavailable" in text_of(page, 503)
     assert own_postgres.password not in page.text
-    assert [client.get(f"http://localhost/{probe}").status_code for probe in ("healthz", "readyz")] == [
-        200,
-        503,
-    ]
+    assert re.search("The store does not answer .* First seen at .* Run: nexjob doctor", text_of(page, 503))
+    assert client.get("http://localhost/healthz").status_code == 200
+    ready = client.get("http://localhost/readyz")
+    assert text_of(ready, 503) == "store-unreadable: The store does not answer."
     own_postgres.start()
     assert "No job matches" in text_of(client.get("jobs"))
 

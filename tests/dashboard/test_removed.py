@@ -10,6 +10,7 @@ from nexjob_connectors.kafka import Kafka
 from nexjob_core import Breaker, ConfigError, Retry, Throttle
 from nexjob_core.admin.overview import overview
 from nexjob_core.brokers import Position
+from nexjob_core.fleet.heartbeat import Heartbeat
 from nexjob_core.fleet.presence import FORGOTTEN_AFTER, Census
 from nexjob_core.fleet.shared import JOBS, PROCESSES, SCHEDULE_SETTINGS, THROTTLE_SETTINGS
 from nexjob_core.fleet.values import Kind, Process, WorkerState
@@ -38,10 +39,10 @@ def url(tmp_path):
 def version(make_app, url):
     """Makes the app with one of each kind of thing, or without."""
 
-    def make(*, extras, program="shop", store=url, concurrency=3):
+    def make(*, extras, program="shop", store=url, concurrency=3, job="charge"):
         app = make_app(store, heartbeat_interval=0.05)
         app.program = (program,)
-        app.job(name="charge")(lambda: None)
+        app.job(name=job)(lambda: None)
         events = app.connector("events", Kafka("127.0.0.1:1"))
         if extras:
             app.queue("reports", breaker=Breaker(failures=1))
@@ -134,6 +135,29 @@ def test_deployments_that_look_alike_and_differ_for_long_do_not_replace_each_oth
     with live(other):
         with live(one):
             assert presence(one) == {"declared"}
+        assert presence(other) == {"stopped"}
+
+
+def test_a_deployment_that_crashes_beside_another_has_only_stopped(version, monkeypatch):
+    one, other = version(extras=True), version(extras=False)
+    with live(other):
+        with monkeypatch.context() as patch:
+            patch.setattr(Heartbeat, "_leave", lambda self: None)
+            with live(one):
+                crashed = [id for id, each in PROCESSES.values(one.store, "shop").items() if each.schedules]
+        one.store.put([PROCESSES.put("shop", *crashed, None)])
+        assert presence(other) == {"stopped"}
+    with live(other):
+        assert presence(other) == {"stopped"}
+
+
+def test_deployments_that_share_no_job_never_replace_each_other(version):
+    one, other = version(extras=True), version(extras=False, job="refund")
+    with live(other), live(one):
+        pass
+    with live(one):  # it has not forgotten the other, though that is restarting
+        pass
+    with live(other):
         assert presence(other) == {"stopped"}
 
 

@@ -13,14 +13,16 @@ from msgspec.structs import replace
 from nexjob_core import Breaker, Retry, StoreUnavailable, Throttle
 from nexjob_core.admin.health import AlertKind, Reader, Vitals, check, judge_process
 from nexjob_core.admin.health.labels import MOST_OF_A_KIND, AlertLabels
-from nexjob_core.app.announcement import announcement
 from nexjob_core.brokers import SourceStatus
 from nexjob_core.errors import StoreRefused
-from nexjob_core.fleet.shared import PROCESSES, SCHEDULES
+from nexjob_core.fleet.presence import Census
+from nexjob_core.fleet.shared import BINDINGS, CIRCUITS, PROCESSES, SCHEDULES
 from nexjob_core.fleet.values import BindingSettings, BindingState, Fired, Phase, Process, WorkerState
 from nexjob_core.intake import report
+from nexjob_core.maintenance.rescue import rescue
+from nexjob_core.policies.breaker import Circuit, Stage
 from nexjob_core.store import LIVE, Grant, Put, State
-from tests.dashboard.helpers import finish, job, text_of
+from tests.dashboard.helpers import announce, finish, job, text_of, trip
 from tests.engine.test_intake_loop import Queue
 from tests.servers.waiting import wait_until
 from tests.support import wait_for_counts
@@ -29,13 +31,9 @@ ORDERS = BindingState("orders", BindingSettings("events", ("orders",), ("charge"
 WORKER = WorkerState(("charge",), None, concurrency=1)
 
 
-def beat(app, id="one", worker=None, bindings=(), schedules=()):
-    process = Process("host", 1, id, 0, 60, worker, bindings, schedules, interval=5)
+def beat(app, id="one", worker=None, bindings=(), schedules=(), started_at=0):
+    process = Process("host", 1, id, started_at, 60, worker, bindings, schedules, interval=5)
     app.store.put([PROCESSES.put(app.name, id, process)])
-
-
-def announce(app):
-    app.store.put(announcement(app.name, app.declarations, app.bindings).puts)
 
 
 def severities(views):
@@ -224,9 +222,142 @@ def test_a_queue_whose_worker_takes_nothing_has_stalled(app, views):
     assert severities(views) == {"queue-stalled": "critical"}
     assert views.alerts()["queue-stalled"]["since"] <= app.store.info().now - 400
     app.store.claim(app.name, "one", [Grant("payments", "charge", 1)], 1)
+    assert severities(views) == {"queue-stalled": "notice"}
+    app.store.clock.advance(3600)
+    beat(app, worker=WORKER)
     assert severities(views) == {"queue-stalled": "warning"}
     finish(app, [job()], to=State.SUCCEEDED)
     assert views.are_well()
+
+
+@pytest.mark.every_store
+def test_every_stalled_queue_is_named_and_no_other(app, views):
+    stalled, names = [f"queue {number}" for number in range(5)], ("charge", "mail", "bill", "index")
+    app.store.enqueue([job("charge", queue="fresh")])
+    app.store.enqueue([job(name, queue=queue) for queue in stalled for name in names])
+    app.store.clock.advance(400)
+    app.store.enqueue([job("report", queue="fresh")])
+    beat(app, worker=WorkerState(names, tuple(stalled), 1))
+    beat(app, "two", WorkerState(("report",), ("fresh",), 1))
+
+    found = [(alert["kind"], alert["subject"]) for alert in views.status()["alerts"]]
+
+    assert found == [("jobs-unserved", "charge"), *(("queue-stalled", queue) for queue in stalled)]
+
+
+@pytest.mark.one_store
+@pytest.mark.parametrize("why", ["restart", "resume", "shared throttle"])
+def test_old_jobs_that_have_had_no_chance_to_start_are_no_problem(app, views, why):
+    throttle = Throttle("psp", concurrency=1) if why == "shared throttle" else None
+    for name, queue in (("charge", "payments"), ("export", "reports")):
+        app.job(name=name, queue=queue, throttle=throttle)(lambda: None).enqueue()
+    announce(app)
+    app.store.claim(app.name, "one", [Grant("reports", "export", 1)], 1)
+    app.store.clock.advance(400)
+    if why == "resume":
+        app.pause_queue("payments")
+        app.resume_queue("payments")
+    started_at = app.store.info().now if why == "restart" else 0
+
+    beat(app, worker=WorkerState(("charge", "export"), None, 10, running=1), started_at=started_at)
+
+    assert severities(views) == {"queue-stalled": "notice"}
+    assert views.run("doctor").exit_code == 0
+
+
+@pytest.mark.one_store
+def test_every_overdue_job_type_with_no_worker_is_a_problem_with_its_own_time(app, views):
+    app.store.enqueue([job("later", delay=7200)] * 2)
+    app.store.enqueue([job(f"job {number}", delay=60) for number in range(5)])
+    finish(app, [job("failing")], cause="c0")
+    for number in range(1, 5):
+        finish(app, [job("failing")], cause=f"c{number}")
+    app.store.clock.advance(600)
+
+    alerts = views.status()["alerts"]
+
+    assert [each["severity"] for each in alerts] == ["critical"] * 5 + ["warning"] * 6
+    assert all(each["cause"] and each["since"] < app.store.info().now - 500 for each in alerts)
+    assert "First seen" not in views.run("doctor").stdout
+
+
+@pytest.mark.one_store
+def test_a_pause_and_a_held_tenant_have_their_own_times(app, views):
+    app.queue("payments", breaker=Breaker(per_tenant=True))
+    announce(app)
+    app.pause_queue("default")
+    began = app.store.info().now
+    trip(app, "payments", "acme", circuit=Circuit(Stage.OPEN, until=began + 3600, opened_at=began))
+    app.store.clock.advance(600)
+    app.pause_queue("payments")
+    app.resume_queue("payments")
+
+    alerts = views.alerts()
+
+    assert alerts["queue-paused"]["since"] <= alerts["tenants-held"]["since"] == began
+
+
+@pytest.mark.one_store
+def test_a_trigger_tells_since_when_it_has_been_behind_and_has_had_a_remark(make_app, store_url, views_of):
+    app = make_app(store_url, heartbeat_interval=0.1)
+    queue, views = Queue(app, 0), views_of(app)
+    queue.state = SourceStatus(ready=True, lag=20_000, remark="No share reads partition 3.")
+    with app.running() as runtime:
+        wait_until(lambda: views.alerts().keys() == {"binding-behind", "binding-remark"})
+        runtime.intakes[0].report._behind_since -= 600
+        runtime.intakes[0].report._reason_given_at -= 600
+
+        wait_until(lambda: all(each["since"] < time.time() - 500 for each in views.alerts().values()))
+
+        queue.state = SourceStatus(ready=True, lag=0)
+        wait_until(lambda: runtime.intakes[0].state.seconds_behind is None)
+
+
+@pytest.mark.one_store
+def test_a_binding_keeps_its_time_when_its_dead_trigger_is_dismissed(app, views):
+    app.store.put([BINDINGS.put(app.name, "orders", ORDERS.settings)])
+    beat(app, bindings=(ORDERS,))
+    Census(app.store, app.name).record(died_at := app.store.info().now)
+    app.store.clock.advance(600)
+
+    rescue(app.store, app.name)
+
+    assert PROCESSES.read(app.store, app.name) == {}
+    assert views.alerts()["binding-stopped"]["since"] <= died_at
+
+
+@pytest.mark.one_store
+def test_a_schedule_that_no_worker_has_run_is_dated_from_when_it_was_first_seen(app, views):
+    app.schedule("0 3 * * *", app.job(name="charge")(lambda: None).prepare())
+    views.page()
+    assert "No worker has declared it yet.\n        First seen at 20" in views.run("doctor").stdout
+
+    app.store.clock.advance(600)
+
+    assert "has not started warning, first seen 10 min ago" in text_of(views.page())
+
+
+@pytest.mark.one_store
+def test_a_half_open_breaker_is_a_problem_only_while_it_has_jobs(app, views):
+    app.store.put([CIRCUITS.put(app.name, "payments", Circuit(Stage.OPEN, opened_at=1))])
+    beat(app, worker=WORKER)
+    assert severities(views) == {"breaker-open": "notice"}
+    app.store.enqueue([job()])
+    assert severities(views) == {"breaker-open": "critical"}
+
+
+@pytest.mark.one_store
+def test_a_worker_whose_slots_are_all_stuck_tells_the_fleet(make_app, store_url, views_of, monkeypatch):
+    app = make_app(store_url, heartbeat_interval=0.1)
+    views, go_on = views_of(app), threading.Event()
+    app.job(name="hang", timeout=0.05, retry=Retry(attempts=1))(lambda: go_on.wait(60)).enqueue()
+    with app.running(concurrency=1):
+        try:
+            alert = wait_until(lambda: views.alerts().get("process-broken"))
+        finally:
+            go_on.set()
+        assert (alert["severity"], alert["title"]) == ("critical", "1 worker can take no job")
+        wait_until(lambda: "process-broken" not in views.alerts())
 
 
 def test_a_scheduled_job_that_its_worker_leaves_overdue_has_stalled(app, views):
@@ -320,6 +451,7 @@ def test_what_cannot_be_read_is_an_alert_and_hides_no_other(app, views, monkeypa
 
     (alert,) = check(Reader(app.store, app.name, app.declared))
     assert (alert.kind, alert.cause) == ("store-unreadable", "It is denied.")
+    assert alert.first_seen
 
 
 @pytest.mark.one_store

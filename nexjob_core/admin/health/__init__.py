@@ -5,17 +5,20 @@
 The dashboard, `status`, `doctor` and the metrics only show the alerts. None of them has a rule of its own.
 """
 
-from nexjob_core.admin.health.alerts import Alert, AlertKind, Severity, foremost
+from nexjob_core.admin.health.alerts import Alert, AlertKind, Onsets, Severity, foremost
 from nexjob_core.admin.health.evidence import EXPLAINED, Reader
-from nexjob_core.admin.health.judgement import check, unreadable
-from nexjob_core.admin.health.process import Vitals, broken, judge_process, unheard, unwritable
+from nexjob_core.admin.health.judgement import check
+from nexjob_core.admin.health.probes import StoreProbe, verdict
+from nexjob_core.admin.health.process import Vitals, broken, judge_process, unheard, unreadable, unwritable
 
 __all__ = [
     "EXPLAINED",
     "Alert",
     "AlertKind",
+    "Onsets",
     "Reader",
     "Severity",
+    "StoreProbe",
     "Vitals",
     "broken",
     "check",
@@ -24,4 +27,5 @@ __all__ = [
     "unheard",
     "unreadable",
     "unwritable",
+    "verdict",
 ]

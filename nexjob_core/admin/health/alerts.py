@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from enum import StrEnum
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 
 class Severity(StrEnum):
@@ -56,10 +57,28 @@ class Alert(Struct, frozen=True):
     """It has only names and counts, so that a probe with no password may show it."""
     cause: str
     since: float | None
-    """None if the store keeps nothing that tells."""
+    """None if nothing tells, until `Onsets` has filled it in."""
     next_step: str
     about: dict[str, str] = {}
     """What else it takes to find or act on the thing, such as a failure's `cause`."""
+    first_seen: bool = False
+    """True if `since` is only when this process first saw it. It may have begun before."""
+
+
+class Onsets:
+    """Gives a time to each alert that has none: that at which one who keeps looking first saw it."""
+
+    def __init__(self) -> None:
+        self._seen: dict[tuple[str, ...], float] = {}
+
+    def date(self, alerts: list[Alert], now: float) -> list[Alert]:
+        """They must be all that there are, since it forgets the rest."""
+        keys = [(each.kind, each.subject, *each.about.values()) for each in alerts]
+        self._seen = seen = {key: self._seen.get(key, now) for key in keys}
+        return [
+            replace(alert, since=seen[key], first_seen=True) if alert.since is None else alert
+            for key, alert in zip(keys, alerts, strict=True)
+        ]
 
 
 def gravest_first(alerts: Iterable[Alert]) -> list[Alert]:

@@ -90,23 +90,21 @@ def _judge(binding: BindingOverview, reports: list[Report], evidence: Evidence) 
             name,
             f"The binding {name} is {binding.lag:,} messages behind",
             f"It stores {binding.rate:,.0f} a second.",
-            None,
+            min((at - each.seconds_behind for each, at in reports if each.seconds_behind), default=None),
             "If the lag does not fall and the binding is not paused, add triggers.",
         )
-    remarks = (state.reason for state, _ in reports if state.phase is Phase.RECEIVING and state.reason)
-    if remark := next(remarks, None):
-        title, step = f"The binding {name} has something to report", "It goes on receiving meanwhile."
-        yield Alert(AlertKind.BINDING_REMARK, Severity.WARNING, name, title, remark, None, step)
+    for state, said_at in reports:
+        if state.phase is Phase.RECEIVING and state.reason:
+            title, step = f"The binding {name} has something to report", "It goes on receiving meanwhile."
+            since = _before(said_at, state.seconds_with_reason)
+            yield Alert(AlertKind.BINDING_REMARK, Severity.WARNING, name, title, state.reason, since, step)
+            break
 
 
 def _stopped(binding: BindingOverview, evidence: Evidence) -> Alert:
     name = binding.name
-    last_words = [
-        evidence.now - age
-        for process, _, age in evidence.beats.values()
-        if age > process.timeout and any(state.name == name for state in process.bindings)
-    ]
-    has_run = bool(name in evidence.bindings_started or last_words or binding.triggers)
+    since = evidence.stopped_at(Kind.BINDING, name)
+    has_run = bool(name in evidence.bindings_started or since or binding.triggers)
     return Alert(
         AlertKind.BINDING_STOPPED,
         Severity.CRITICAL if has_run and not binding.paused else Severity.WARNING,
@@ -117,10 +115,14 @@ def _stopped(binding: BindingOverview, evidence: Evidence) -> Alert:
         else "No live process runs its trigger."
         if has_run
         else "No trigger has run it yet.",
-        max(last_words, default=evidence.stopped_at.get((Kind.BINDING, name))),
+        since,
         "Start a trigger." + " If it is gone for good, run: nexjob bindings forget" * has_run,
     )
 
 
 def _since(state: BindingState, said_at: float) -> float | None:
-    return None if state.seconds_in_phase is None else said_at - state.seconds_in_phase
+    return _before(said_at, state.seconds_in_phase)
+
+
+def _before(said_at: float, seconds: float | None) -> float | None:
+    return None if seconds is None else said_at - seconds

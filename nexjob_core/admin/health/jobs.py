@@ -3,17 +3,19 @@
 from collections.abc import Iterator
 
 from nexjob_core.admin.health.alerts import Alert, AlertKind, Severity
-from nexjob_core.admin.health.evidence import STALL, Evidence
+from nexjob_core.admin.health.evidence import LONG_STALL, STALL, Evidence, Stall
 from nexjob_core.admin.overview import QueueOverview
 from nexjob_core.admin.tenants import MOST_TENANTS, tenant_label
 from nexjob_core.fleet.values import Kind
 from nexjob_core.jobs.outbound import sender_name
 from nexjob_core.policies.breaker import Circuit, Stage
-from nexjob_core.store import LIVE, JobRow, State
+from nexjob_core.store import LIVE, State
 from nexjob_core.support.text import counted
 
 LATE_OCCURRENCE = 60.0
 """How long after its time an occurrence may be left unfired by a live worker."""
+FIRST_CLAIM = 60.0
+"""How long a worker has to take a job that is due, after it has started or the queue has been resumed."""
 
 _NOT_LOOKED_UP = "", None
 
@@ -32,13 +34,13 @@ def judge_queues(evidence: Evidence) -> Iterator[Alert]:
                 name,
                 title,
                 waiting,
-                evidence.queues_paused_at,
+                evidence.queues_paused_at.get(name),
                 step,
             )
         if queue.breaker not in (None, Stage.CLOSED):
-            yield _breaker(queue, waiting, evidence)
-        if job := evidence.stalled.get(name):
-            yield _stalled(queue, job, evidence)
+            yield _breaker(queue, unfinished, waiting, evidence)
+        if stall := evidence.stalled.get(name):
+            yield _stalled(queue, stall, evidence)
     for name, breakers in evidence.tenant_breakers.items():
         if breakers:
             yield Alert(
@@ -47,13 +49,16 @@ def judge_queues(evidence: Evidence) -> Iterator[Alert]:
                 name,
                 f"The breaker of {name} holds back {counted(len(breakers), 'tenant')}",
                 ", ".join(tenant_label(each.tenant) for each in breakers[:MOST_TENANTS]),
-                None,
+                min((each.since for each in breakers if each.since is not None), default=None),
                 "Each closes by itself once its jobs succeed. To close them now, run: nexjob queues reset",
             )
     yield from _unserved(evidence)
 
 
 def judge_schedules(evidence: Evidence) -> Iterator[Alert]:
+    for name in evidence.schedules_never_run:
+        title, cause = f"The schedule {name} has not started", "No worker has declared it yet."
+        yield Alert(AlertKind.SCHEDULE_STOPPED, Severity.WARNING, name, title, cause, None, "Start a worker.")
     for name, due, has_worker, paused_at in evidence.schedules:
         if paused_at is not None:
             title, cause = f"The schedule {name} is paused", "Its occurrences are skipped."
@@ -68,7 +73,7 @@ def judge_schedules(evidence: Evidence) -> Iterator[Alert]:
                 f"The schedule {name} has stopped",
                 f"No live worker declares it, so it {'has missed an' if is_missed else 'will miss its next'} "
                 "occurrence.",
-                due if is_missed else evidence.stopped_at.get((Kind.SCHEDULE, name)),
+                due if is_missed else evidence.stopped_at(Kind.SCHEDULE, name),
                 "Start a worker. If it is gone for good, run: nexjob forget",
             )
         elif due is not None and evidence.now - due > LATE_OCCURRENCE:
@@ -120,11 +125,13 @@ def judge_failures(evidence: Evidence) -> Iterator[Alert]:
         )
 
 
-def _breaker(queue: QueueOverview, waiting: str, evidence: Evidence) -> Alert:
+def _breaker(queue: QueueOverview, unfinished: int, waiting: str, evidence: Evidence) -> Alert:
     name, circuit = queue.name, evidence.circuits.get(queue.name, Circuit())
+    # A half-open breaker stays so until there is a job to try, and an idle queue has none.
+    is_passing = queue.breaker is Stage.RECOVERING or (queue.breaker is Stage.HALF_OPEN and not unfinished)
     return Alert(
         AlertKind.BREAKER_OPEN,
-        Severity.NOTICE if queue.breaker is Stage.RECOVERING else Severity.CRITICAL,
+        Severity.NOTICE if is_passing else Severity.CRITICAL,
         name,
         f"The breaker of {name} is {queue.breaker}"
         + " for jobs with no tenant" * (name in evidence.tenant_breakers),
@@ -134,22 +141,32 @@ def _breaker(queue: QueueOverview, waiting: str, evidence: Evidence) -> Alert:
     )
 
 
-def _stalled(queue: QueueOverview, job: JobRow, evidence: Evidence) -> Alert:
-    workers = [beat.value.worker for beat in evidence.beats.values() if beat.age <= beat.value.timeout]
-    has_room = any(w and w.serves(job.queue, job.name) and w.running < w.concurrency for w in workers)
-    # Long jobs look the same as hanging ones, so with any running it is no more than a warning.
-    is_idle = has_room and not queue.jobs[State.PROCESSING]
+def _stalled(queue: QueueOverview, stall: Stall, evidence: Evidence) -> Alert:
+    job, settled = stall.job, evidence.now - FIRST_CLAIM
+    with_room = [
+        process
+        for process in evidence.live.values()
+        if (w := process.worker) and w.serves(job.queue, job.name) and w.running < w.concurrency
+    ]
+    step = "If that is too slow, add workers, or cancel what hangs. Run: nexjob jobs list --state processing"
+    severity = Severity.WARNING if stall.is_long else Severity.NOTICE
+    if stall.is_throttled:
+        why = "Other jobs are using its throttle."
+    elif queue.jobs[State.PROCESSING] or not with_room:
+        why = "It waits for jobs that are running."
+    elif evidence.pauses_changed_at > settled or all(each.started_at > settled for each in with_room):
+        why, step = "A worker has only just become able to take it.", "Wait."
+    else:
+        severity, why, step = Severity.CRITICAL, "A worker has free slots.", "See the workers' logs."
+    minutes = (LONG_STALL if stall.is_long else STALL) / 60
     return Alert(
         AlertKind.QUEUE_STALLED,
-        Severity.CRITICAL if is_idle else Severity.WARNING,
+        severity,
         queue.name,
-        f"The queue {queue.name} has stalled",
-        f"Job {job.id} is due, and none of the queue's has ended in {STALL / 60:.0f} minutes. "
-        f"{'A worker has free slots.' if is_idle else 'It waits for jobs that are running.'}",
+        f"The queue {queue.name} {'is waiting' if severity is Severity.NOTICE else 'has stalled'}",
+        f"Job {job.id} is due, and none of the queue's has ended in {minutes:.0f} minutes. {why}",
         job.run_at,
-        "See the workers' logs, and whether a throttle has a permit free."
-        if is_idle
-        else "Add workers, or cancel what hangs. Run: nexjob jobs list --state processing",
+        step,
     )
 
 
@@ -157,21 +174,17 @@ def _unserved(evidence: Evidence) -> Iterator[Alert]:
     has_workers = any(not worker.silent for worker in evidence.overview.workers)
     for each in sorted(evidence.overview.unserved, key=lambda each: -each.count):
         oldest = evidence.oldest_unserved.get(job_type := (each.queue, each.name))
-        times = filter(
-            None,
-            [
-                oldest.run_at if oldest and oldest.run_at <= evidence.now else None,
-                evidence.stopped_at.get((Kind.JOB, each.name)),
-            ],
-        )
-        is_due = oldest is not None or job_type not in evidence.only_scheduled
+        times = [evidence.stopped_at(Kind.JOB, each.name)]
+        if oldest:
+            times.append(oldest.run_at if oldest.run_at <= evidence.now else oldest.created_at)
+        is_due = job_type not in evidence.only_scheduled
         yield Alert(
             AlertKind.JOBS_UNSERVED,
             Severity.CRITICAL if is_due else Severity.WARNING,
             each.name,
             f"No live worker runs {each.name}",
             f"{counted(each.count, 'job')} in {each.queue}{'' if is_due else ', all scheduled'}.",
-            max(times, default=None),
+            max(filter(None, times), default=None),
             "Start a worker that has the job and serves its queue. If the job was renamed, list its old name "
             "in aliases=. If it is gone for good, run: nexjob jobs cancel"
             if has_workers

@@ -1,12 +1,13 @@
 """Judges an app as a whole."""
 
+import time
 from collections.abc import Iterator
 
 from nexjob_core.admin.health.alerts import Alert, AlertKind, Severity, gravest_first
 from nexjob_core.admin.health.bindings import judge_bindings
 from nexjob_core.admin.health.evidence import Evidence, Reader
 from nexjob_core.admin.health.jobs import judge_failures, judge_queues, judge_schedules
-from nexjob_core.admin.health.process import MEND_THE_STORE, unwritable
+from nexjob_core.admin.health.process import ALL_SLOTS_STUCK, broken, unreadable, unwritable
 from nexjob_core.admin.overview import Overview
 from nexjob_core.errors import NexJobError
 from nexjob_core.store import JobCount
@@ -23,18 +24,15 @@ def check(
 ) -> list[Alert]:
     """The app's alerts, gravest first. A store that fails is an alert too."""
     try:
-        return judge(reader.gather(job_counts, found))
+        evidence = reader.gather(job_counts, found)
     except NexJobError as error:
-        return [unreadable(one_line(error))]
+        return reader.onsets.date([unreadable(one_line(error))], time.time())
+    return reader.onsets.date(judge(evidence), evidence.now)
 
 
 def judge(evidence: Evidence) -> list[Alert]:
-    parts = _store, _heartbeats, judge_bindings, judge_queues, judge_schedules, judge_failures
+    parts = _store, _heartbeats, _stuck, judge_bindings, judge_queues, judge_schedules, judge_failures
     return gravest_first(alert for part in parts for alert in part(evidence))
-
-
-def unreadable(cause: str = "", title: str = "The store does not answer") -> Alert:
-    return Alert(AlertKind.STORE_UNREADABLE, Severity.CRITICAL, "", title, cause, None, MEND_THE_STORE)
 
 
 def _store(evidence: Evidence) -> Iterator[Alert]:
@@ -62,13 +60,22 @@ def _store(evidence: Evidence) -> Iterator[Alert]:
         )
 
 
+def _stuck(evidence: Evidence) -> Iterator[Alert]:
+    if ids := [id for id, each in evidence.live.items() if each.worker and each.worker.is_stuck]:
+        yield broken(f"{counted(len(ids), 'worker')} can take no job", f"{ALL_SLOTS_STUCK}: {_named(ids)}.")
+
+
+def _named(ids: list[str]) -> str:
+    return ", ".join(ids[:PROCESSES_NAMED]) + " and others" * (len(ids) > PROCESSES_NAMED)
+
+
 def _heartbeats(evidence: Evidence) -> Iterator[Alert]:
     """A store that takes no writes cannot be told so. It shows as heartbeats that all stop together."""
     late = {id: beat for id, beat in evidence.beats.items() if beat.value.is_late(beat.age)}
     if not late:
         return
     ages = [beat.age for beat in late.values()]
-    named = ", ".join([*late][:PROCESSES_NAMED]) + " and others" * (len(late) > PROCESSES_NAMED)
+    named = _named([*late])
     if len(late) == len(evidence.beats):
         yield Alert(
             AlertKind.NO_HEARTBEATS,

@@ -4,7 +4,8 @@ from collections.abc import Callable, Collection
 
 from nexjob_core.admin.health.alerts import Alert, Severity, foremost
 from nexjob_core.admin.health.evidence import Reader
-from nexjob_core.admin.health.judgement import check, unreadable
+from nexjob_core.admin.health.judgement import check
+from nexjob_core.admin.health.process import unreadable
 from nexjob_core.store import JobCount
 from nexjob_core.telemetry.gauges import Judged
 

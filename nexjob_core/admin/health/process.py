@@ -12,6 +12,7 @@ from nexjob_core.admin.health.bindings import judge_trigger
 from nexjob_core.fleet.values import BindingState
 
 MEND_THE_STORE = "See whether the database is up, its disk is full, or it is read-only. Run: nexjob doctor"
+ALL_SLOTS_STUCK = "Every slot is taken by a job that was told to stop, and has not"
 
 
 class Vitals(NamedTuple):
@@ -40,6 +41,10 @@ def unheard(title: str) -> Alert:
     return Alert(AlertKind.PROCESS_SILENT, Severity.WARNING, "", title, "", None, "See its log.")
 
 
+def unreadable(cause: str = "", title: str = "The store does not answer") -> Alert:
+    return Alert(AlertKind.STORE_UNREADABLE, Severity.CRITICAL, "", title, cause, None, MEND_THE_STORE)
+
+
 def unwritable(title: str, cause: str, since: float | None = None) -> Alert:
     return Alert(AlertKind.STORE_UNWRITABLE, Severity.CRITICAL, "", title, cause, since, MEND_THE_STORE)
 
@@ -48,7 +53,7 @@ def _broken(vitals: Vitals) -> Iterator[Alert]:
     if vitals.lost_store is not None:
         yield broken("Its store is gone, or needs a newer release", vitals.lost_store)
     elif vitals.is_stuck:
-        yield broken("Every slot is taken by a job that was told to stop, and has not")
+        yield broken(ALL_SLOTS_STUCK)
 
 
 def _idle(vitals: Vitals) -> Iterator[Alert]:

@@ -13,7 +13,12 @@ from nexjob_core.dashboard.request import PageRequest
 from nexjob_core.errors import NexJobError
 
 _KINDS_ON_PAGE = {
-    "workers": [AlertKind.NO_HEARTBEATS, AlertKind.PROCESS_SILENT, AlertKind.STORE_UNWRITABLE],
+    "workers": [
+        AlertKind.NO_HEARTBEATS,
+        AlertKind.PROCESS_BROKEN,
+        AlertKind.PROCESS_SILENT,
+        AlertKind.STORE_UNWRITABLE,
+    ],
     "bindings": [AlertKind.GAP, *(kind for kind in AlertKind if kind.startswith("binding-"))],
     "queues": [
         AlertKind.BREAKER_OPEN,
