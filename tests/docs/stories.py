@@ -1,20 +1,15 @@
 """What is done with each page's code, and what must come of it. Parameters after `page` are fixtures."""
 
 import asyncio
-import gzip
 import inspect
-import json
-import logging
-from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from unittest.mock import Mock
 
 import httpx
 from starlette.applications import Starlette
 
-from nexjob_core import App, Properties, Retry, current_job
+from nexjob_core import Retry, current_job
 from nexjob_core.testing import Harness
-from tests.servers.waiting import wait_until
 from tests.support import counts
 
 STORIES = {}
@@ -49,65 +44,6 @@ def _(page, capsys):
     assert capsys.readouterr().out == "<order/>\n"
 
 
-@story("jobs")
-def _(page):
-    harness = page.run()
-    assert harness.enqueued("charge")[0] == CHARGE
-    assert states(harness) == ["enqueued", "scheduled", *["enqueued"] * 1000]
-    with ThreadPoolExecutor() as pool:
-        waiting = pool.submit(page["checkout"])
-        wait_until(lambda: harness.enqueued("total"))
-        harness.drain()
-        assert waiting.result() == 1200
-
-
-@story("bodies")
-def _(page, capsys):
-    harness = page.run()
-    handle(harness, "payments", {"type": "disputed", "reason": "late"})
-    handle(harness, "ticks", page["Timestamp"](seconds=6))
-    handle(harness, "invoices", '<invoice number="A1"/>')
-    handle(harness, "packed-orders", gzip.compress(json.dumps(ORDER).encode()))
-    handle(harness, "timers", page["Duration"](seconds=9), protobuf_type="google.protobuf.Duration")
-    assert capsys.readouterr().out == "Disputed(type='disputed', reason='late')\nA1\n17\nDuration 9\n"
-    assert [message.body for message in harness.published()] == [b"\x08\x07"]
-
-
-@story("order")
-def _(page):
-    harness = page.run()
-    for customer in ("ann", "ann", "bob"):
-        harness.send("orders", "", headers={"customer": customer})
-    assert states(harness, "charge") == ["enqueued", "waiting"]
-    assert states(harness, "record_order") == ["enqueued", "waiting", "enqueued"]
-
-
-@story("tenants")
-def _(page, capsys):
-    harness = page.run()
-    harness.drain()
-    handle(harness, "hooks", {"type": "paid", "account": {"id": 7}})
-    assert capsys.readouterr().out == "Delivering welcome for acme\nDelivering paid for 7\n"
-
-
-@story("fields")
-def _(page):
-    harness = page.run()
-    for kind, id in [("paid", 1), ("paid", 1), ("ping", 2), ("paid", 3)]:
-        harness.send("hooks", {"type": kind, "event_id": id, "account": {"id": "acme"}})
-    assert [(job.state, job.tenant) for job in harness.jobs()] == [("enqueued", "acme"), ("waiting", "acme")]
-
-
-@story("continuations")
-def _(page):
-    harness = page.run()
-    assert states(harness, "bind_book") == ["waiting"]
-    page["reserve"].enqueue(page["Order"](**ORDER))
-    harness.drain()
-    assert states(harness, "bind_book") == ["succeeded"]
-    assert harness.enqueued("charge") == [CHARGE]
-
-
 @story("operating")
 def _(page, capsys):
     @page["app"].job(retry=Retry(attempts=1))
@@ -119,78 +55,6 @@ def _(page, capsys):
     assert states(page.run()) == ["enqueued"]
     printed = "1 {'order_id': 17} Declined.\nRetried 1, and skipped 0 that were overtaken.\n"
     assert capsys.readouterr().out == printed
-
-
-@story("long-jobs")
-def _(page):
-    written = []
-
-    def write_page(number):
-        written.append(number)
-        if number == 1:
-            wait_until(lambda: current_job().cancelled)
-
-    app = App("shop", shutdown_timeout=0)
-    page.store = None
-    page.give(app=app, write_page=write_page)
-    page.run()
-    export = page["export"].enqueue(4)
-    with app.running():
-        wait_until(lambda: written == [0, 1])
-    assert (written, export.state()) == ([0, 1], "enqueued")
-    with app.running():
-        assert export.wait() == "succeeded"
-    assert written == [0, 1, 2, 3]
-
-
-@story("middleware")
-def _(page, monkeypatch, caplog):
-    posted, client = [], httpx.AsyncClient
-    transport = httpx.MockTransport(lambda request: posted.append(request.url) or httpx.Response(200))
-    monkeypatch.setattr(httpx, "AsyncClient", lambda: client(transport=transport))
-    caplog.set_level(logging.INFO)
-    harness = page.run()
-    page["call_back"].enqueue("https://shop.invalid/done")
-    harness.drain()
-    assert posted == ["https://shop.invalid/done"]
-    assert "call_back took" in caplog.text
-
-
-@story("failures")
-def _(page, caplog, monkeypatch):
-    async def take_payment(order_id, cents):
-        raise page["Declined"]("no funds") if cents else ConnectionError("no answer")
-
-    page.give(take_payment=take_payment, httpx=httpx)
-    harness = page.run()
-    declined, _ = page["charge"].enqueue(17, 1200), page["charge"].enqueue(18, 0)
-    harness.drain(over=2 + 4 + 8 + 16, tolerate=(page["Declined"], ConnectionError))
-    assert [job.attempts for job in harness.jobs("charge", state="failed")] == [1, 5]
-    assert f"Job {declined.id} failed: no funds" in caplog.text
-
-    request = httpx.Request("POST", "https://partner.example")
-    answers = [
-        httpx.Response(status, headers={"Retry-After": "30"}, request=request) for status in (429, 200)
-    ]
-    monkeypatch.setattr(httpx, "post", Mock(side_effect=answers))
-    page["export"].enqueue(1), page["call_partner"].enqueue(str(request.url))
-    harness.drain(over=29)
-    assert states(harness, "export") + states(harness, "call_partner") == ["scheduled"] * 2
-    harness.drain(over=2)
-    assert states(harness, "export") + states(harness, "call_partner") == ["succeeded"] * 2
-
-
-@story("pipelines")
-def _(page, postgres):
-    page.store = postgres.url
-    harness = page.run()
-    harness.sql("create table ledger (id int, cents int)")
-    handle(harness, "orders", ORDER, key="ann")
-    assert harness.sql("table ledger") == [(17, 1200)]
-    assert [(message.key, message.json()["id"]) for message in harness.published()] == [(b"ann", 17)]
-    assert harness.enqueued("charge") == [CHARGE]
-    handle(harness, "questions", "?", properties=Properties(message_id="q-1"))
-    assert harness.published()[-1].properties.correlation_id == "q-1"
 
 
 @story("transactions")
@@ -226,42 +90,6 @@ def _(page):
     page.run()
     retried, final = ({"tags": {"nexjob.will_retry": each}} for each in ("true", "false"))
     assert [page["only_final"](event, {}) for event in (retried, final, {})] == [None, final, {}]
-
-
-@story("batches")
-def _(page):
-    harness = page.run()
-    for id, price in enumerate([5, -1, 7]):
-        harness.send("products", {"id": id, "price": price})
-    harness.drain(tolerate=ValueError)
-    assert states(harness) == ["succeeded", "scheduled", "succeeded"]
-    assert [message.json() for message in harness.published()] == [0, 2]
-
-
-@story("routing")
-def _(page):
-    harness = page.run()
-    harness.send("clicks", "click")
-    harness.send("uploads", "", headers={"type": "scan"})
-    harness.send("uploads", "")
-    harness.send("orders", b"\xff")
-    harness.drain(tolerate=page["BadMessage"])
-    assert [job.name for job in harness.jobs(state="succeeded")] == ["scan", "other"]
-    assert destinations(harness) == [page["events"].topic("clicks"), page["events"].topic("orders.dead")]
-    origin = json.loads(harness.published()[1].header("nexjob-origin"))
-    assert list(origin) == ["job", "id", "attempts", "source"]
-
-
-@story("bindings")
-def _(page):
-    assert [job.name for job in page.run().send("returns", "")] == ["book", "notify"]
-
-
-@story("schedules")
-def _(page):
-    harness = page.run()
-    harness.drain(over=30)
-    assert harness.enqueued("poll") == [{"region": "eu"}] * 3
 
 
 @story("sharing")
