@@ -11,7 +11,7 @@ import pytest
 
 from nexjob_core.errors import ConfigError, StoreUnavailable
 from nexjob_core.store import Promoted, Put, State, open_store
-from nexjob_core.store.sqlite import database
+from nexjob_core.store.sqlite import SqliteStore, database
 from nexjob_core.testing.store_contract.helpers import (
     APP,
     HOUR,
@@ -253,3 +253,25 @@ def test_a_writer_that_never_rests_lets_others_in(store, peer, same_object):
     together(write_without_rest, write_now_and_then)
 
     assert len(rows(store)) == 10
+
+
+def test_the_users_own_objects_neither_stop_a_migration_nor_are_lost_in_it(backend, connect, outsider):
+    outsider.create_collation("mine", lambda *_: 0)
+    outsider.executescript(f"""
+        {SqliteStore.migrations[0].sql}
+        update nexjob_meta set version = 1, oldest = 1;
+        create table sorted (name text collate mine);
+        create index by_name on sorted (name);
+        create view stale as select * from gone;
+        create view backlog as select count(*) from nexjob_live;
+        create index by_worker on nexjob_live (worker);
+    """)
+    store = connect(backend.url)
+
+    store.migrate()
+    add(store, job())
+
+    assert outsider.execute("select * from backlog").fetchall() == [(1,)]
+    assert {"by_name", "stale", "by_worker"} < {
+        name for (name,) in outsider.execute("select name from sqlite_master")
+    }

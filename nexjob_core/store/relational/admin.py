@@ -51,7 +51,8 @@ def retry(transaction: Transaction, app: str, ids: Sequence[int]) -> list[int]:
     failed = list(starmap(_Failed, transaction.rows("failed_jobs", app=app, ids=list(ids))))
     failed = _retake_dedupe_keys(transaction, failed)
     joining = [job.order_hash for job in failed if job.place is None]
-    spilling.make_way(transaction, logs_of(transaction, [app]), joining)
+    names = {job.name for job in failed}
+    spilling.make_way(transaction, [log for log in logs_of(transaction, [app]) if log.name in names], joining)
     now, places = transaction.now, take_places(transaction, len(failed))
     parkings = parked_on_joining(transaction, [job.order_hash for job in failed])
     rows = []

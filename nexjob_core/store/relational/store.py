@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
+from typing import TypeVar
 
 from nexjob_core.errors import Conflict
 from nexjob_core.store.clock import Clock
@@ -27,6 +28,7 @@ from nexjob_core.store.relational import (
 from nexjob_core.store.relational.key_order import with_rows
 from nexjob_core.store.relational.log import leasing, recording
 from nexjob_core.store.relational.log.memory import Memory
+from nexjob_core.store.relational.log.spilling import LongBacklog
 from nexjob_core.store.relational.log.stored import StoredSegment
 from nexjob_core.store.relational.statements import INVARIANTS, Statements
 from nexjob_core.store.relational.transaction import Transaction
@@ -56,6 +58,8 @@ from nexjob_core.store.values import (
     Where,
     new_version,
 )
+
+T = TypeVar("T")
 
 
 class RelationalStore(ABC):
@@ -130,9 +134,11 @@ class RelationalStore(ABC):
     # Jobs
 
     def enqueue(self, jobs: Sequence[NewJob], puts: Sequence[Put] = ()) -> list[int | Duplicate]:
-        with self.writing() as transaction:
+        def write(transaction: Transaction) -> list[int | Duplicate]:
             transaction.lock_ids()
             return enqueue.enqueue(transaction, jobs, puts)
+
+        return self._joining_keys(write)
 
     def claim(
         self,
@@ -193,10 +199,12 @@ class RelationalStore(ABC):
             return applied, claim.claim(transaction, app, worker, grants, limit) if guards_hold() else None
 
     def retry(self, app: str, ids: Sequence[int]) -> list[int]:
-        with self.writing() as transaction:
+        def write(transaction: Transaction) -> list[int]:
             transaction.lock_ids()
             transaction.lock()
             return admin.retry(transaction, app, ids)
+
+        return self._joining_keys(write)
 
     def unblock(self, app: str, ids: Sequence[int]) -> int:
         with self._locked() as transaction:
@@ -365,6 +373,20 @@ class RelationalStore(ABC):
         """Notifies the apps whose children's parents it has finished."""
         for app in committed.apps_to_notify:
             self.notify(app)
+
+    def _joining_keys(self, write: Callable[[Transaction], T]) -> T:
+        """For a write that adds rows to keys. If those have many entries, it first spills them bit by bit."""
+        try:
+            with self.writing() as transaction:
+                transaction.may_start_again = True
+                return write(transaction)
+        except LongBacklog as backlog:
+            has_more = True
+            while has_more:
+                with self._locked() as transaction:
+                    has_more = backlog.spill_some(transaction)
+        with self.writing() as transaction:
+            return write(transaction)
 
     @contextmanager
     def _locked(self, transitions: Sequence[Transition] = ()) -> Iterator[Transaction]:

@@ -43,6 +43,8 @@ class Transaction(ABC):
     statements: Statements
     has_log = True
     """Whether it appends messages to a log."""
+    may_start_again = False
+    """Whether its caller handles `LongBacklog`."""
 
     def __init__(self) -> None:
         self.apps_to_notify: set[str] = set()

@@ -1,6 +1,7 @@
 """Finds the jobs of a log, and shows each as a row would be shown."""
 
 import heapq
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from operator import attrgetter
 
@@ -17,7 +18,6 @@ from nexjob_core.store.values import LARGEST_ID, JobRow, State, Where
 
 UNFINISHED = frozenset({State.WAITING, State.ENQUEUED, State.PROCESSING})
 _UNSTARTED = frozenset({State.WAITING, State.ENQUEUED})
-_FIRST_PAGE, _LARGEST_PAGE = 8, 1024
 _END_OF_TIME = 1e18
 
 
@@ -53,9 +53,6 @@ class Search:
             "until": min([*ends, _END_OF_TIME]),
             "finished_since": max(where.finished_since or 0.0, 0.0),
         }
-        self._first_of_key: dict[int | None, int] = {}
-        self._read_up_to: dict[tuple[int, int], int] = {}
-        """By log and shard: the last segment whose entries are in `_first_of_key`."""
 
     def between(self, above: int = 0, below: int = LARGEST_ID, newest_first: bool = False) -> Iterator[Found]:
         """In order of id."""
@@ -88,7 +85,7 @@ class Search:
         return job.state in self.states and job.log in self.logs and is_in_time and has_finished_in_time
 
     def _by_inputs(self, above: int, below: int, newest_first: bool) -> Iterator[Found]:
-        for limit in _page_sizes():
+        for limit in stored.page_sizes():
             parts, values = conditions.on_inputs(self._transaction, self._where, above, below, newest_first)
             segment_of = dict(self._transaction.rows("find_entries", parts, limit=limit * 8, **values))
             first_ids, found = list(set(segment_of.values())), []
@@ -116,7 +113,7 @@ class Search:
     def _pages(self, query: str, log: int, above: int, below: int, newest_first: bool) -> Iterator[list[Row]]:
         """Of rows that begin with a segment's first id. No two segments' ids overlap."""
         parts, above = (*COLUMNS, ("direction", "desc" if newest_first else "asc")), above - SEGMENT_SIZE
-        for limit in _page_sizes():
+        for limit in stored.page_sizes():
             rows = self._transaction.rows(
                 query, parts, log=log, above=above, below=below, limit=limit, **self.times
             )
@@ -135,26 +132,29 @@ class Search:
         ]
         keyed = [each for each in found if each.state is State.ENQUEUED and each.order_hash is not None]
         if keyed and self.states & _UNSTARTED:
-            self._read_keys(keyed)
             keys = list({each.order_hash for each in keyed})
-            rows = dict(self._transaction.rows("heads_of_keys", order_hashes=keys))
+            heads = dict(self._transaction.rows("heads_of_keys", order_hashes=keys))
+            heads |= self._first_entries([each for each in keyed if each.order_hash not in heads])
             for each in keyed:
-                if (head := rows.get(each.order_hash) or self._first_of_key[each.order_hash]) != each.id:
+                if (head := heads[each.order_hash]) != each.id:
                     each.state, each.head = State.WAITING, head
         return found
 
-    def _read_keys(self, entries: list[Found]) -> None:
-        """Only the entries before one in its shard tell whether it is the first of its key."""
-        shards = {
-            (each.log, (each.order_hash or 0) % SHARDS): each.id
-            for each in sorted(entries, key=attrgetter("id"))
-        }
-        for shard, last in shards.items():
-            if (after := self._read_up_to.get(shard, 0)) < last:
-                for segment in stored.segments_of_shard(self._transaction, *shard, after, last):
-                    for id, key in segment.entries():
-                        self._first_of_key.setdefault(key, id)
-                self._read_up_to[shard] = last
+    def _first_entries(self, entries: list[Found]) -> dict[int | None, int]:
+        """Of their keys. It reads each shard from its beginning, until it has met them all."""
+        of_shard: defaultdict[tuple[int, int], set[int | None]] = defaultdict(set)
+        for each in entries:
+            of_shard[each.log, (each.order_hash or 0) % SHARDS].add(each.order_hash)
+        firsts = {}
+        for shard, keys in of_shard.items():
+            for segment in stored.segments_of_shard(self._transaction, *shard):
+                for id, key in () if keys.isdisjoint(segment.order_hashes) else segment.entries():
+                    if key in keys:
+                        firsts[key] = id
+                        keys.remove(key)
+                if not keys:
+                    break
+        return firsts
 
 
 def _possible_states(where: Where) -> set[State]:
@@ -172,13 +172,6 @@ def _is_of(log: Log, where: Where) -> bool:
         and (where.queues is None or log.queue in where.queues)
         and where.binding in (None, log.binding)
     )
-
-
-def _page_sizes() -> Iterator[int]:
-    size = _FIRST_PAGE
-    while True:
-        yield size
-        size = min(size * 4, _LARGEST_PAGE)
 
 
 def _entry(segment: StoredSegment, id: int) -> Found:

@@ -1,7 +1,8 @@
 """Makes rows of entries, so that the rules for rows apply to them."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 
 from nexjob_core.store.log_protocol import SHARDS
 from nexjob_core.store.relational.key_order import parked_on_joining
@@ -24,6 +25,21 @@ _LIVE_COLUMNS = (
 
 Entries = Mapping[int, StoredSegment]
 """Some entries' ids, each with its segment."""
+
+AT_ONCE = 2000
+
+
+class LongBacklog(Exception):
+    """Spilling these keys' entries in one transaction would keep the lock from everyone else for too long."""
+
+    def __init__(self, log: int, keys: set[int | None], last: int) -> None:
+        self._entries = log, keys, last
+
+    def spill_some(self, transaction: Transaction) -> bool:
+        """Says whether more may be left."""
+        some = dict(islice(_scan(transaction, *self._entries), AT_ONCE))
+        _take_out(transaction, some, ())
+        return len(some) == AT_ONCE
 
 
 def spill(transaction: Transaction, entries: Entries, leaving: Collection[int] = ()) -> None:
@@ -116,20 +132,23 @@ def _unleased(transaction: Transaction, entries: Entries) -> Entries:
 
 def _entries_of_keys(
     transaction: Transaction, log: int, keys: set[int | None], last: int = LARGEST_ID
-) -> dict[int, StoredSegment]:
+) -> Entries:
+    most = AT_ONCE + 1 if transaction.may_start_again else None
+    if len(found := dict(islice(_scan(transaction, log, keys, last), most))) == most:
+        raise LongBacklog(log, keys, min(last, transaction.value("last_id")))
+    return found
+
+
+def _scan(
+    transaction: Transaction, log: int, keys: set[int | None], last: int
+) -> Iterator[tuple[int, StoredSegment]]:
     """It reads the keys' shards from their beginnings, so it is for what seldom happens."""
     keys = keys - {None}
     shards = {key % SHARDS for key in keys if key is not None}
-    if transaction.value("any_segment", log=log, shards=list(shards)) is None:
-        return {}
-    return {
-        id: segment
-        for shard in shards
-        for segment in segments_of_shard(transaction, log, shard, last=last)
-        if not keys.isdisjoint(segment.order_hashes)
-        for id, key in segment.entries()
-        if key in keys and id <= last
-    }
+    for shard in shards if transaction.value("any_segment", log=log, shards=list(shards)) else ():
+        for segment in segments_of_shard(transaction, log, shard, last=last):
+            if not keys.isdisjoint(segment.order_hashes):
+                yield from ((id, segment) for id, key in segment.entries() if key in keys and id <= last)
 
 
 def _entries_among(among: Iterable[StoredSegment], ids: Collection[int]) -> dict[int, StoredSegment]:

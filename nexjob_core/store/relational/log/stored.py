@@ -1,15 +1,13 @@
 """The rows of the log's tables."""
 
 from collections.abc import Collection, Iterable, Iterator
-from itertools import compress, count
+from itertools import chain, compress, count, repeat
 
 import msgspec
 from msgspec import Struct
 
 from nexjob_core.store.relational.transaction import Row, Transaction
 from nexjob_core.store.values import LARGEST_ID
-
-_PAGE = 1000
 
 _SEGMENT = "log, shard, stored_at, largest_input, worker, claim_token, touched_at, entries"
 _SUCCESS = "log, segment, stored_at, started_at, finished_at, worker, claim_token, entries"
@@ -139,11 +137,16 @@ def segments_of_shard(
     return _paged(transaction, "segments_of_shard", after, log=log, shard=shard, last=last)
 
 
+def page_sizes() -> Iterator[int]:
+    """Small at first, since most readers stop early."""
+    return chain([8, 32, 128, 512], repeat(1024))
+
+
 def _paged(transaction: Transaction, query: str, after: int, **values: object) -> Iterator[StoredSegment]:
-    while True:
-        page = segments(transaction, query, after=after, limit=_PAGE, **values)
+    for limit in page_sizes():
+        page = segments(transaction, query, after=after, limit=limit, **values)
         yield from page
-        if len(page) < _PAGE:
+        if len(page) < limit:
             return
         after = page[-1].first_id
 

@@ -1,5 +1,8 @@
 -- oldest: 2
 
+-- Without this, each change would fail on a view or a collation of the user's own that this connection cannot resolve.
+pragma writable_schema = on;
+
 alter table nexjob_sequence rename to nexjob_ids;
 alter table nexjob_ids rename last to last_id;
 alter table nexjob_records rename to nexjob_shared_values;
@@ -31,41 +34,18 @@ create index nexjob_history_by_tenant on nexjob_history (app, queue, name, state
 drop index nexjob_edges_ended;
 create index nexjob_edges_ended on nexjob_edges (app, child, parent) where outcome is not null and noted = 0;
 
-create table nexjob_new_live (
-    id integer primary key,
-    app text not null,
-    queue text not null,
-    name text not null,
-    binding text,
-    state text not null,
-    priority integer not null,
-    place integer not null,
-    order_hash integer,
-    parked integer not null,
-    run_at real not null,
-    attempt integer not null default 0,
-    claim_token integer not null default 0,
-    worker text,
-    started_at real,
-    expires_at real,
-    awaits integer,
-    has_dependencies integer,
-    cause text,
-    tenant text,
-    progress blob
-);
-insert into nexjob_new_live
-select id, app, queue, name, binding, state, priority, place, lane, parked, run_at, attempt, fence, worker, started_at,
-    expires_at, awaits, tied, cause, null, progress
-from nexjob_live;
-drop table nexjob_live;
-alter table nexjob_new_live rename to nexjob_live;
+drop index nexjob_live_ready;
+drop index nexjob_live_held;
+drop index nexjob_live_lanes;
+alter table nexjob_live drop linked;
+alter table nexjob_live drop next;
+alter table nexjob_live rename lane to order_hash;
+alter table nexjob_live rename fence to claim_token;
+alter table nexjob_live rename tied to has_dependencies;
+alter table nexjob_live add tenant text;
 create index nexjob_live_ready on nexjob_live (app, queue, name, tenant, priority desc, place) where state = 'enqueued';
-create index nexjob_live_due on nexjob_live (app, run_at) where state = 'scheduled';
 create index nexjob_live_in_flight on nexjob_live (app, worker) where state = 'processing';
 create index nexjob_live_keys on nexjob_live (parked, order_hash, place) where order_hash is not null;
-create index nexjob_live_expiring on nexjob_live (app, expires_at) where expires_at is not null and state <> 'processing';
-create index nexjob_live_by_cause on nexjob_live (app, queue, name, state, cause) where cause is not null;
 create index nexjob_live_by_tenant on nexjob_live (app, tenant) where tenant is not null;
 
 create table nexjob_logs (
@@ -90,3 +70,5 @@ create table nexjob_successes (
 create index nexjob_successes_by_log on nexjob_successes (log, segment);
 create index nexjob_successes_by_segment on nexjob_successes (segment);
 create index nexjob_successes_by_age on nexjob_successes (log, finished_at, stored_at, size);
+
+pragma writable_schema = off;
