@@ -71,7 +71,7 @@ class BindingsFile:
         with self._top.placing_errors("module"):
             app = import_app(self._top.get("module", str), self.path.resolve().parent)
         if app.name != name:
-            self._top.refuse(f"The module's app is named {app.name!r}, not {name!r}.", "app")
+            self._top.refuse(f"The module's app is named {app.name!r}, not {name!r}. Use one name.", "app")
         # The file decides the store, or workers could look in one database while triggers fill another.
         timeouts = {key: getattr(app.settings, key) for key in _TIMEOUTS}
         settled = self._app(name, migrate=app.opener.migrates, store_password=app.opener.password, **timeouts)
@@ -121,7 +121,7 @@ class BindingsFile:
 
         def routed(name: str) -> str | Skip:
             if name == SKIP.name and name in app.jobs:
-                table.refuse("In a route, SKIP means no job. Give the job of that name another.", "route")
+                table.refuse("In a route, SKIP means no job. Rename the job that is named SKIP.", "route")
             return SKIP if name == SKIP.name else job(name, "route")
 
         given = [key for key in _TARGET_KEYS if key in table] or ["job"]

@@ -67,8 +67,8 @@ class BoundViews:
         first, *others = readers.values()
         if any(other.decode != first.decode for other in others):
             raise BadMessage(
-                f"The binding {binding} is gone, and {' and '.join(readers)} decode {source} in different "
-                f"ways. Name the right one {binding} until these jobs have run."
+                f"This job's binding, {binding}, no longer exists, and {' and '.join(readers)} decode "
+                f"{source} in different ways. Give the right one name={binding!r} until its jobs have run."
             )
         return first.view
 

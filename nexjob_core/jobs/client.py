@@ -90,7 +90,9 @@ class Client:
         if not isinstance(destination, Destination):
             raise ConfigError(f"{destination!r:.80} is not a destination, such as events.topic('booked').")
         if self.connectors.get(destination.connector.name) is not destination.connector:
-            raise ConfigError(f"{destination.connector!r} is not a connector of {self.app}.")
+            raise ConfigError(
+                f"{destination.connector!r} is not a connector of {self.app}. Declare it with app.connector."
+            )
         return destination.connector.name, destination.address
 
     def handle(self, stored: int | Duplicate | None, name: str) -> JobHandle:

@@ -133,15 +133,15 @@ class Job(Enqueuer[P, R]):
         self.run_ahead = validation.instance(options.get("run_ahead", False), bool, "run_ahead")
         if self.run_ahead and (self.batch or self.retry.attempts == 1):
             raise ConfigError(
-                f"With run_ahead=True, {name} cannot take a batch, and needs more than one attempt: a crash "
-                "charges jobs that have not started."
+                f"With run_ahead=True, {name} cannot take a batch, and needs more than one attempt, "
+                "because a crash also counts as an attempt for the jobs that had not yet started."
             )
         timeout, throttle = options.get("timeout"), options.get("throttle")
         self.timeout = None if timeout is None else seconds(timeout, "timeout", above_zero=True)
         self.throttle = None if throttle is None else validation.instance(throttle, Throttle, "throttle")
         retention = validation.instance(options.get("retention", Retention()), Retention, "retention")
         if retention.every is not ... or retention.batch is not ...:
-            raise ConfigError("every and batch belong in the App's Retention, not in a job's.")
+            raise ConfigError("The options every= and batch= belong in the App's Retention, not in a job's.")
         self.keep_on_success = retention.over(app_retention).keep_on_success
         if (on_failure := options.get("on_failure", "continue")) not in ("continue", "hold"):
             raise ConfigError(f"on_failure must be 'continue' or 'hold', not {on_failure!r}.")

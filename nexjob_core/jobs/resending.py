@@ -49,7 +49,7 @@ class Resending:
         # A first failure is most often an outage, in which further requests would not help.
         self._failures_left = FAILURES_IN_A_ROW if failed_before else 1
         self._deadline = time.monotonic() + LAST_START
-        self._unsent = TryAgain("The messages ahead of it used up the time for one batch.")
+        self._unsent = TryAgain("It was not sent, because the messages before it in its batch took too long.")
         self._outcomes: list[Outcome | None] = [None] * len(items)
         self._waiting: deque[_Group] = deque()
 

@@ -51,7 +51,7 @@ def protobuf_reader(classes: Sequence[Any]) -> Callable[[bytes, Envelope], Any]:
             )
         if only is None:
             raise BadMessage(
-                f"Nothing says whether the body is a {wanted}. Read it through Schema Registry, "
+                f"The body does not name its type, so it may be a {wanted}. Use Schema Registry, "
                 "or route each type to a job of its own."
             )
         return only

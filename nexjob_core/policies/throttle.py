@@ -49,7 +49,7 @@ class Throttle:
         if self.concurrency is not None:
             validation.whole(self.concurrency, "concurrency", 1)
         if self.rate is not None:
-            validation.whole(self.rate, "rate (for fewer, make per longer)", 1)
+            validation.whole(self.rate, "rate (for a slower rate, raise per)", 1)
         seconds(self.per, "per", above_zero=True)
         validation.instance(self.per_tenant, bool, "per_tenant")
 

@@ -38,7 +38,7 @@ def to_json(value: Any) -> bytes:
                 raise ValueError(f"JSON has no {part}")
             if _is_secret(part) and b"*****" in stored:
                 raise ValueError(
-                    f"a {type(part).__name__} would go as asterisks; to send it, use its get_secret_value()"
+                    f"a {type(part).__name__} would become asterisks; to send it, use its get_secret_value()"
                 )
     return stored
 
@@ -214,7 +214,7 @@ def _adapter(annotation: Any) -> Any:
     try:
         return TypeAdapter(annotation)
     except PydanticUserError:
-        raise TypeError("it has Pydantic's types beside one that Pydantic cannot read") from None
+        raise TypeError("it mixes Pydantic's types with a type that Pydantic cannot read") from None
 
 
 def _pydantic_decoder(adapter: Any) -> Decode:

@@ -58,7 +58,7 @@ def add_consequences(
         )
     elif run.canary and run.dependency_failed:
         with _sentry_event(run, error, is_final=False):
-            told = f"{raised}, which as the breaker's canary it is not charged for."
+            told = f"{raised}. It was the breaker's trial job, so this does not count as an attempt."
             _log(run, logging.WARNING, error, told, *facts)
     elif again:
         transition.delay = max(_backoff(run), least_delay)
@@ -89,13 +89,16 @@ def put_off(run: RunContext, transition: Transition, cause: Error) -> Transition
     transition.report = Report(
         replace(cause, traceback=""), transition.report.logs if transition.report else ()
     )
-    told = "Job %d (%s) is put off for %.3g s, uncharged: %s(%r)."
+    told = "Job %d (%s) runs again in %.3g s, and this does not count as an attempt: %s(%r)."
     _log(run, logging.INFO, None, told, run.id, run.name, transition.delay, cause.type, cause.message)
     return transition
 
 
 def log_refund(run: RunContext, error: BaseException, delay: float) -> None:
-    told = "The store's trouble ended job %d (%s) with %s(%r). It runs again in %.3g s, uncharged."
+    told = (
+        "Job %d (%s) raised %s(%r) because of a problem with the store. "
+        "It runs again in %.3g s, and this does not count as an attempt."
+    )
     cause = describe(error)
     _log(run, logging.WARNING, None, told, run.id, run.name, cause.type, cause.message, delay)
 

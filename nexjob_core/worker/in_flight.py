@@ -188,7 +188,7 @@ class InFlight:
             # A run that is committing its own transaction finds out from that commit whether it has lost the
             # job.
             if is_lost and run.stop is None and run not in self._committing and run in self.running:
-                log.warning("This worker no longer holds job %d, and tells it to stop.", run.id)
+                log.warning("Job %d was taken away from this worker, so its handler is told to stop.", run.id)
                 self.interrupt(run, Stop.REQUEUE)
 
     def _end(self, run: Run, transition: Transition) -> None:

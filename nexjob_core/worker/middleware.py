@@ -17,7 +17,7 @@ class Middleware:
         for function in functions:
             generator = cast(Generator[Any, None, Any], function(job))
             if next(generator, self) is self:
-                raise ConfigError(f"The middleware {function.__name__} did not yield.")
+                raise ConfigError(f"The middleware {function.__name__} did not yield. It must yield once.")
             self._entered.append(generator)
 
     def enter_outermost(self, generator: Generator[None, None, None]) -> None:

@@ -96,7 +96,7 @@ class Results:
             if run in self._maybe_written:
                 self._maybe_written.remove(run)
             elif not was_applied:
-                log.warning("The result of job %d was refused: this worker no longer holds it.", run.id)
+                log.warning("The result of job %d was refused: the job was taken from this worker.", run.id)
 
 
 def _with_claims(results: list[Result]) -> Iterator[tuple[Claim, Transition]]:

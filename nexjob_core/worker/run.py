@@ -447,7 +447,7 @@ class Run(RunContext):
     @property
     def _transactions(self) -> Transactions:
         if self._environment.transactions is None:
-            raise NexJobError("A job with process=True has no transaction.")
+            raise NexJobError("A job with process=True cannot use a transaction. Write in a follow-up job.")
         return self._environment.transactions
 
     def _begun(self, feature: str = "transaction()") -> JobTransaction:
@@ -458,8 +458,8 @@ class Run(RunContext):
         transactions = self._transactions
         if self.job.run_ahead:
             raise NexJobError(
-                f"{self.name} has run_ahead=True, so it cannot have a transaction. That would commit "
-                "with its result, which run_ahead does not wait for."
+                f"{self.name} has run_ahead=True, so it cannot have a transaction: the next job would "
+                "start before it had committed. Remove run_ahead, or use a connection of your own."
             )
         with transactions.lock:
             beginning = self.beginning = self.beginning or threading.Lock()

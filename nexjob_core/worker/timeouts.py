@@ -54,7 +54,8 @@ class Timeouts:
             return self.forget(run)
         frame = sys._current_frames().get(run.thread or 0)
         log.warning(
-            "Job %d (%s) %s, and has not stopped. It keeps its slot and its key until it returns.%s",
+            "Job %d (%s) %s, and has not stopped. Until it returns, it takes up a slot and holds up its "
+            "order key. Have it check current_job().cancelled, or give it process=True.%s",
             run.id,
             run.name,
             f"is past its timeout of {run.job.timeout:g} s"

@@ -96,7 +96,7 @@ def test_an_argument_arrives_as_it_was_given(app, annotation, value):
         (..., datetime.now(UTC), "datetime would arrive as str"),
         (..., Line("a", Decimal(1)), "Line would arrive as dict"),
         (dict, {"at": [b"x"]}, "bytes would arrive as str"),
-        (Login, Login(password="x"), "SecretStr would go as asterisks"),
+        (Login, Login(password="x"), "SecretStr would become asterisks"),
         (Loose, Loose({"at": date(2030, 1, 1)}), "date would arrive as str"),
         (dict, {1: 2}, "int would arrive as str"),
     ],

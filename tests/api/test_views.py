@@ -104,7 +104,7 @@ def test_the_bindings_encoding_applies_to_text_and_json():
         (Timestamp, b"\x0b" * 100_000, "not a google.protobuf.Timestamp"),
         (Timestamp, b"\0\0\0\0\1\0\x08\x07", "schema_registry=True"),
         (Timestamp, None, "tombstones='skip'"),
-        (Timestamp | Duration, b"\x08\x07", "Nothing says whether"),
+        (Timestamp | Duration, b"\x08\x07", "does not name its type"),
         (UninterpretedOption.NamePart, b"\x0a\x01a", "requires is_extension"),
     ],
     ids=range(17),

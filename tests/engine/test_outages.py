@@ -113,7 +113,7 @@ def test_jobs_wait_uncharged_while_the_server_has_no_connection_to_give(
         wait_until(lambda: live_processes(app.store, "shop"))
         with small_postgres.exhausted():
             app.enqueue_many(book.prepare(n) for n in range(1 if timeout else 40))
-            wait_until(lambda: ("uncharged" if timeout else "too many clients") in caplog.text)
+            wait_until(lambda: ("problem with the store" if timeout else "too many clients") in caplog.text)
             book.timeout = None
         wait_for_counts(app, succeeded=1 if timeout else 40)
 
