@@ -10,7 +10,6 @@ from starlette.applications import Starlette
 
 from nexjob_core import Retry, current_job
 from nexjob_core.testing import Harness
-from tests.support import counts
 
 STORIES = {}
 ORDER = {"id": 17, "cents": 1200}
@@ -92,34 +91,6 @@ def _(page):
     assert [page["only_final"](event, {}) for event in (retried, final, {})] == [None, final, {}]
 
 
-@story("sharing")
-def _(page):
-    page.run()
-    [job] = page.harnesses[page["billing"]].jobs()
-    assert (job.name, job.queue) == ("send_invoice", "invoices")
-
-
-@story("scaling")
-def _(page, monkeypatch, capsys):
-    for name, value in {
-        "DATABASE_URL": "memory://",
-        "KAFKA_SERVERS": "kafka.invalid:9092",
-        "PARTITIONS": "0,1",
-    }.items():
-        monkeypatch.setenv(name, value)
-    handle(page.run(), "orders", "first")
-    assert capsys.readouterr().out == "first\n"
-
-
-@story("running")
-def _(page):
-    page.store = None
-    page.run()
-    found = counts(page["app"])
-    assert found["succeeded"] >= 1
-    assert sum(found.values()) == 2
-
-
 @story("testing")
 def _(page):
     page.store = None
@@ -172,23 +143,6 @@ def _(page):
     database = Mock()
     backend = page["backend"].__wrapped__(database)
     assert (backend.url, backend.count_traces) == (database.url, database.count_rows_of_jobs)
-
-
-@story("from-celery")
-def _(page):
-    harness = page.run()
-    harness.drain(over=59)
-    assert states(harness) == ["scheduled"]
-    harness.drain(over=1)
-    assert states(harness) == ["succeeded"]
-
-
-@story("from-consumer")
-def _(page):
-    saved = []
-    page.give(save=saved.append)
-    handle(page.run(), "orders", ORDER)
-    assert saved == [page["Order"](**ORDER)]
 
 
 @story("kafka")

@@ -5,7 +5,10 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.docs import stories_jobs  # noqa: F401
+from tests.docs import (
+    stories_jobs,  # noqa: F401
+    stories_production,  # noqa: F401
+)
 from tests.docs.pages import MANUAL, having
 from tests.docs.reading import Reading
 from tests.docs.stories import STORIES
