@@ -168,7 +168,10 @@ class App:
         self._declaring("a job")
         job = Job(self.client, self.settings.retention, self.job, function, **options)
         if job.throttle and self.throttles.setdefault(job.throttle.name, job.throttle) != job.throttle:
-            raise ConfigError(f"Two different throttles are named {job.throttle.name}. Share one of them.")
+            raise ConfigError(
+                f"Two different throttles are named {job.throttle.name}. Give both jobs the same Throttle, "
+                "or rename one of the throttles."
+            )
         self._add(job)
         return job
 
@@ -177,7 +180,7 @@ class App:
         self._declaring("a breaker")
         name = validation.queue_name(self.name, name)
         if self.breakers.setdefault(name, validation.instance(breaker, Breaker, "breaker")) is not breaker:
-            raise ConfigError(f"The queue {name} already has a breaker.")
+            raise ConfigError(f"The queue {name} already has a breaker. Call app.queue only once for it.")
 
     def schedule(
         self,
@@ -199,7 +202,10 @@ class App:
             validation.label(name or call.job.name, "A schedule's name"), Cron(cron, str(zone)), call, overlap
         )
         if self.schedules.setdefault(schedule.name, schedule) is not schedule:
-            raise ConfigError(f"{self.name} already has a schedule named {schedule.name}. Give one name=.")
+            raise ConfigError(
+                f"{self.name} already has a schedule named {schedule.name}. "
+                "Pass another name= to app.schedule."
+            )
         return schedule
 
     def middleware(self, function: M) -> M:
@@ -207,7 +213,7 @@ class App:
         self._declaring("a middleware")
         generator: Any = function
         if not inspect.isgeneratorfunction(generator):
-            raise ConfigError("A middleware must be a plain `def` that yields once, where the job runs.")
+            raise ConfigError("A middleware must be a plain `def` that yields once. The job runs at `yield`.")
         self.middlewares.append(generator)
         return function
 
@@ -264,7 +270,9 @@ class App:
         )
         binding.refuse_rivals(self.bindings.values())
         if binding.name in self.bindings:
-            raise ConfigError(f"{self.name} already has a binding named {binding.name}. Give one name=.")
+            raise ConfigError(
+                f"{self.name} already has a binding named {binding.name}. Pass another name= to app.bind."
+            )
         for bound in filter(self.jobs.__contains__, binding.jobs):
             binding.prepare(self.jobs[bound])
         self.bindings[binding.name] = binding
@@ -385,7 +393,7 @@ class App:
     def _add(self, job: Job[..., Any]) -> None:
         names = (job.name, *job.aliases)
         for name in self.jobs.keys() & names:
-            raise ConfigError(f"{self.name} already has a job named {name}. Give one of them name=.")
+            raise ConfigError(f"{self.name} already has a job named {name}. Pass another name= to @app.job.")
         self.jobs.update(dict.fromkeys(names, job))
         for binding in self.bindings.values():  # it may have been bound by its name
             binding.prepare(job)
@@ -397,7 +405,10 @@ class App:
 
     def _declaring(self, what: str) -> None:
         if self.runtimes:
-            raise ConfigError(f"{self.name} is already running, and would ignore {what}. Declare it earlier.")
+            raise ConfigError(
+                f"{self.name} is already running, so {what} cannot be added. "
+                "Declare everything before app.running() starts."
+            )
         modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
         declarer = next((name for name in modules if not name.startswith("nexjob_core.")), "__main__")
         self.modules[declarer] = None

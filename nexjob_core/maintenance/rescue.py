@@ -59,7 +59,8 @@ def _dismiss(store: Store, app: str, id: str, beat: Entry[Process]) -> None:
             store.evict(beat.value.session)
     except NexJobError as error:  # its jobs that are not locked can be rescued all the same
         log.warning("The connections of the silent process %s could not be ended: %s", id, error)
-    with suppress(Conflict):  # only its heartbeat tells since when its bindings and jobs have stopped
+    # Only its heartbeat tells since when its bindings have stopped. But no rescue may depend on noting that.
+    with suppress(NexJobError, ValueError):
         Census(store, app).record(store.info().now)
     store.put([PROCESSES.put(app, id, None, expected=beat.version)])
     log.warning("The process %s has sent no heartbeat for %.0f s, and is considered dead.", id, beat.age)

@@ -32,7 +32,7 @@ def fire_schedules(store: Store, app: str, schedules: Iterable[Schedule]) -> flo
         except StoreUnavailable:
             raise
         except Exception:
-            log.exception("The schedule %s could not fire. The others go on.", schedule.name)
+            log.exception("The schedule %s could not fire. Other schedules are not affected.", schedule.name)
     return wait
 
 

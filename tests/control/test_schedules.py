@@ -69,7 +69,7 @@ def test_two_schedules_of_one_job_need_names(make_app):
     app = make_app("memory://")
     job = app.job(name="job")(lambda: None)
     app.schedule("0 3 * * *", job.prepare())
-    with pytest.raises(ConfigError, match="Give one name="):
+    with pytest.raises(ConfigError, match="Pass another name="):
         app.schedule("0 4 * * *", job.prepare())
     with pytest.raises(ConfigError, match="prepare"):
         app.schedule("0 4 * * *", job)
