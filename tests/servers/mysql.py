@@ -24,7 +24,9 @@ def connect(url, **options):
     parts = urlsplit(url)
     login = {"user": unquote(parts.username or ""), "password": unquote(parts.password or "")}
     place = {"host": parts.hostname, "port": parts.port or 3306, "database": parts.path[1:] or None}
-    return pymysql.connect(**login | place | options)
+    # Preparing for TLS would take fifty times as long as connecting.
+    plain = {"ssl_disabled": parts.hostname == LOOPBACK and "ssl" not in options}
+    return pymysql.connect(**login | place | plain | options)
 
 
 class Databases:
@@ -32,6 +34,7 @@ class Databases:
 
     def __init__(self, url):
         self.url = url
+        self._spare = []
 
     def create_database(self):
         name = f"nexjob_{secrets.token_hex(6)}"
@@ -50,12 +53,34 @@ class Databases:
         finally:
             self.drop_database(url)
 
+    @contextmanager
+    def emptied_database(self):
+        """It may have a store's tables, with no rows. Creating those would be most of a test's time."""
+        url = self._spare.pop() if self._spare else self.create_database()
+        try:
+            yield url
+        finally:
+            self.end_sessions(url)
+            with connect(url) as connection, connection.cursor() as cursor:
+                cursor.execute("show tables")
+                for (table,) in cursor.fetchall():
+                    cursor.execute(
+                        f"{'delete from' if table.startswith('nexjob_') else 'drop table'} {table}"
+                    )
+                connection.commit()
+            self._spare.append(url)
+
+    def drop_spare_databases(self):
+        while self._spare:
+            self.drop_database(self._spare.pop())
+
     def end_sessions(self, url):
         """Cuts every connection to one database."""
-        with self._connect() as connection, connection.cursor() as cursor:
-            using = "select id from information_schema.processlist where db = %s and id <> connection_id()"
-            cursor.execute(using, [urlsplit(url).path[1:]])
-            for (session,) in cursor.fetchall():
+        with connect(self.url, use_unicode=False) as connection, connection.cursor() as cursor:
+            cursor.execute("show processlist")  # the table of that name fails on statements that are not text
+            for session in [row[0] for row in cursor.fetchall() if row[3] == urlsplit(url).path[1:].encode()]:
+                if session == connection.thread_id():
+                    continue
                 try:
                     cursor.execute("kill %s", [session])
                 except pymysql.OperationalError as error:
@@ -88,6 +113,8 @@ class MySqlServer(Server, Databases):
             "port": self.port,
             "skip_name_resolve": "ON",
             "max_connections": 300,
+            "max_allowed_packet": 2
+            ** 26,  # MySQL's default. MariaDB's is too small for the contract's largest body
             "innodb_flush_log_at_trx_commit": 1,
             "sync_binlog": 1,
             "performance_schema": "OFF",  # it costs 200 MB, and time at each start
@@ -150,7 +177,8 @@ class MySqlServer(Server, Databases):
 def mysql():
     """The server that tests share: the one whose URL is in NEXJOB_TEST_MYSQL, or else our own."""
     if url := os.environ.get("NEXJOB_TEST_MYSQL"):
-        yield Databases(url)
+        yield (server := Databases(url))
+        server.drop_spare_databases()
     else:
         yield from supplied(MySqlServer())
 

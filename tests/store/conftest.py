@@ -54,14 +54,20 @@ def postgres_backend(postgres_url):
     return sql_backend(postgres_url, ["dependencies"])
 
 
-@pytest.fixture
-def mysql_backend(mysql_url):
-    return sql_backend(mysql_url)
+def backend_on(server, request):
+    """A test that begins by migrating cannot tell an emptied database from a new one."""
+    with server.emptied_database() if "store" in request.fixturenames else server.database() as url:
+        yield sql_backend(url)
 
 
 @pytest.fixture
-def mariadb_backend(mariadb_url):
-    return sql_backend(mariadb_url)
+def mysql_backend(request):
+    yield from backend_on(request.getfixturevalue("mysql"), request)
+
+
+@pytest.fixture
+def mariadb_backend(mariadb, request):
+    yield from backend_on(mariadb, request)
 
 
 def pytest_collection_modifyitems(items):

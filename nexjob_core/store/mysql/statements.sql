@@ -1,7 +1,9 @@
 -- name: session
 -- The optimizer's limits would turn a long list of ids into a scan, which would wait for rows that others have locked.
+-- Its ways with subqueries would read a whole index for an `exists`.
 set names utf8mb4, sql_mode = 'strict_all_tables,no_engine_substitution', autocommit = 0, sql_safe_updates = 0,
-    sql_select_limit = 18446744073709551615, timestamp = default
+    sql_select_limit = 18446744073709551615, sql_big_selects = 1, timestamp = default,
+    optimizer_switch = 'semijoin=off,materialization=off'
     /*!80000 , range_optimizer_max_mem_size = 0 */ /*M!100304 , in_predicate_conversion_threshold = 0 */
 
 -- name: begin_read
@@ -36,7 +38,11 @@ rollback and no chain no release;
 set wait_timeout = 600
 
 -- name: lock
-select 1 into @nexjob from nexjob_lock for update
+-- The sum overflows if a setting has become unsafe. That stops the write, at no cost of a round trip.
+select ~0 + (
+    @@innodb_flush_log_at_trx_commit not in (1, 3) or (@@log_bin and @@sync_binlog <> 1)
+    or concat(@@read_only) not in ('0', 'OFF')
+) into @nexjob from nexjob_lock for update
 
 -- name: lock_ids
 select 1 into @nexjob from nexjob_ids for update
@@ -51,13 +57,21 @@ select timestampdiff(microsecond, '1970-01-01', utc_timestamp(6)) / 1e6
 -- The middle bits of this number are the time at which the server started.
 select uuid_short() >> 24 & 4294967295
 
--- name: durability
-select @@innodb_flush_log_at_trx_commit, @@log_bin, @@sync_binlog
+-- name: identity
+-- The second number tells this server from one that restarts or takes its place, and has the same session ids.
+select connection_id(), uuid_short() >> 24
 
--- name: variables
-show global variables where variable_name in (
-    'version', 'max_allowed_packet', 'wsrep_on', 'group_replication_single_primary_mode', 'log_bin', 'binlog_format'
-)
+-- name: sessions
+-- information_schema.processlist fails while any statement has bytes that are not text. This puts ? for those.
+set character_set_results = ascii;
+show processlist
+
+-- name: settings
+show variables where variable_name in (
+    'version', 'max_allowed_packet', 'wsrep_on', 'group_replication_single_primary_mode', 'log_bin', 'binlog_format',
+    'innodb_flush_log_at_trx_commit', 'innodb_flush_method', 'sync_binlog', 'read_only', 'innodb_read_only'
+);
+show global status like 'Innodb_redo_log_enabled'
 
 -- name: has_schema
 select count(*) from information_schema.tables where table_schema = database() and table_name = 'nexjob_meta'

@@ -25,13 +25,14 @@ class MySqlStore(ServerStore):
     transaction_class = MySqlTransaction
 
     def __init__(self, url: str, clock: Clock, password: Callable[[], str] | None = None) -> None:
-        self._options = connect_options(url, has_token=password is not None)
-        self._password = password
+        connect_options(url, has_token=False)  # so that a mistake shows now
+        self._url, self._password = url, password
         super().__init__(clock)
 
     def connect(self) -> MySqlConnection:
+        options, needs_tls = connect_options(self._url, has_token=self._password is not None)
         login = {"password": self._password().encode()} if self._password else {}
-        return MySqlConnection(self._options | login, min(self.patience, 10))
+        return MySqlConnection(options | login, needs_tls, min(self.patience, 10), self._is_at_work)
 
     def connect_for_job(self) -> MySqlConnection:
         (connection := self.connect()).reset()  # so that its first job has the server's settings too
@@ -40,6 +41,7 @@ class MySqlStore(ServerStore):
     def upgrade(self) -> None:
         with closing(self.connect()) as connection:  # which also frees the lock
             transaction = self.new_transaction(lambda statements: connection.run(statements, SLOW))
+            transaction.change("begin_write", patience=self.patience)  # so that a frozen process is cut off
             if not transaction.value("lock_schema", seconds=60):
                 raise StoreUnavailable("MySQL is busy: another process is still migrating the store.")
             for statement in schema.statements_of(schema.missing_sql(transaction, self.migrations)):
@@ -64,6 +66,18 @@ class MySqlStore(ServerStore):
                     break
                 found += sessions
         self._end_sessions(found)
+
+    def _is_at_work(self, session: int, server: int) -> bool:
+        """If not, it ends the session, which may be a job's and have locks."""
+        with closing(self.connect()) as connection:
+            transaction = self.new_transaction(lambda statements: connection.run(statements, 1))
+            states = [row[4:6] for row in transaction.rows("sessions") if row[0] == session]
+            if not states or connection.identity[1] != server:
+                return False
+            if is_idle := states[0][0] == "Sleep" and states[0][1] >= 2:  # or its reply may be on the way
+                with suppress(pymysql.Error):  # it has ended by itself
+                    connection.run([b"kill %d" % session], 1)
+            return not is_idle
 
     def _end_sessions(self, sessions: Iterable[int]) -> None:
         for session in sessions:

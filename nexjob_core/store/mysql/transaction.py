@@ -1,15 +1,15 @@
 """Writes the relational store's statements as MySQL wants them, with their values in the text."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from nexjob_core.store.mysql.errors import check_durability
 from nexjob_core.store.relational.server import ServerTransaction
+from nexjob_core.store.relational.server.connections import in_batches
+from nexjob_core.store.relational.server.text import Literals
 from nexjob_core.store.relational.statements import Statements
 from nexjob_core.store.relational.transaction import Row
-from nexjob_core.store.values import State
 
 STATEMENTS = Statements(
     Path(__file__).with_name("statements.sql"),
@@ -18,14 +18,17 @@ STATEMENTS = Statements(
         (r"not indexed|indexed by nexjob_edges_by_child", "force index (primary)"),
         (r"indexed by nexjob_live_in_flight", "force index (nexjob_live_ready)"),
         (r"indexed by (\w+)", r"force index (\1)"),
+        (r"(tenant is null\s+order by) tenant,", r"\1"),  # or it sorts the whole backlog
+        # For a list of values, it may scan an index that has all the query's columns. So ask for one more.
+        (r"(?<=where log = :log and shard in :shards)", " and size > 0"),
+        (r"order_hash is not null(?= and order_hash in)", "attempt >= 0"),
         (r"outcome is not null and noted = 0", "is_ended = 1"),
         (r"^(delete from|update) (\w+)(?=\s+(?:where|set))", r"\1 \2 force index (primary)"),
         (r"^delete from (\w+)", r"delete \1 from \1"),
     ],
 )
 
-_STATEMENT_BYTES = 2**20
-_UPDATED_AT_ONCE = 100
+_STATEMENT_BYTES = 2**19
 
 
 def _quoted(value: bytes) -> bytes:
@@ -33,36 +36,18 @@ def _quoted(value: bytes) -> bytes:
     return b"_binary'" + value.replace(b"\\", b"\\\\").replace(b"'", b"''") + b"'"
 
 
-_LITERALS: dict[type, Callable[[Any], bytes]] = {
-    type(None): lambda _: b"null",
-    int: b"%d".__mod__,
-    bool: b"%d".__mod__,
-    float: lambda number: b"%.17e" % max(-sys.float_info.max, min(number, sys.float_info.max)),
-    bytes: _quoted,
-    str: lambda text: _quoted(text.encode()),
-    list: lambda items: b"(%b)" % b",".join(map(literal, items)),
-}
-_LITERALS[State] = _LITERALS[str]
+def _real(number: float) -> bytes:
+    return b"%.17e" % max(-sys.float_info.max, min(number, sys.float_info.max))
 
 
-def literal(value: object) -> bytes:
-    """A subclass, such as an enum, is written as its base is."""
-    write = _LITERALS.get(type(value)) or next(
-        _LITERALS[each] for each in type(value).__mro__ if each in _LITERALS
-    )
-    return write(value)
+_LITERALS = Literals({int: b"%d".__mod__, float: _real, bytes: _quoted, str: lambda s: _quoted(s.encode())})
 
 
 class MySqlTransaction(ServerTransaction):
     statements = STATEMENTS
 
     def render(self, sql: str, values: Sequence[object]) -> bytes:
-        return sql.replace("?", "%b").encode() % tuple(map(literal, values))
-
-    def lock_ids(self) -> None:
-        """The settings can change while the server runs, so they are checked whenever jobs are stored."""
-        super().lock_ids()
-        check_durability(*self.rows("durability")[0])
+        return sql.replace("?", "%b").encode() % tuple(map(_LITERALS.of, values))
 
     def forbid(self, name: str, /, **values: object) -> None:
         """A row of nulls fails this insert, and with it the statements that are sent after it."""
@@ -78,22 +63,14 @@ class MySqlTransaction(ServerTransaction):
         return None
 
     def insert(self, table: str, columns: str, rows: Sequence[Row], then: str = "") -> None:
-        head, tail, size = f"insert into {table} ({columns}) values ".encode(), then.encode(), 0
-        waiting: list[bytes] = []
-        for row in zip(*map(_literals, zip(*rows, strict=True)), strict=True):
-            text = b"(%b)" % b",".join(row)
-            if waiting and size + len(text) > _STATEMENT_BYTES:
-                self.hold_back(head + b",".join(waiting) + tail)
-                waiting, size = [], 0
-            waiting.append(text)
-            size += len(text)
-        if waiting:
-            self.hold_back(head + b",".join(waiting) + tail)
+        head = f"insert into {table} ({columns}) values (".encode()
+        for some in in_batches(_LITERALS.of_rows(rows), _STATEMENT_BYTES):
+            self.hold_back(b"%b%b)%b" % (head, b"),(".join(some), then.encode()))
 
     def update(self, table: str, columns: str, rows: Sequence[Row]) -> None:
         key, *others = columns.split(", ")
-        for start in range(0, len(rows), _UPDATED_AT_ONCE):
-            some = rows[start : start + _UPDATED_AT_ONCE]
+        # The server passes over all the cases for each row, so a statement has at most about 100 rows.
+        for some in in_batches(rows, _STATEMENT_BYTES, lambda row: 5000 + sum(map(sys.getsizeof, row))):
             changes = ", ".join(f"{name} = case {key}{' when ? then ?' * len(some)} end" for name in others)
             values = [each for at in range(1, len(others) + 1) for row in some for each in (row[0], row[at])]
             sql = f"update {table} force index (primary) set {changes} where {key} in ?"
@@ -102,10 +79,3 @@ class MySqlTransaction(ServerTransaction):
     def upsert(self, table: str, key: str, columns: str, rows: Sequence[Row], *, add: bool = False) -> None:
         changes = ", ".join(f"{name} = {f'{name} + ' * add}values({name})" for name in columns.split(", "))
         self.insert(table, f"{key}, {columns}", rows, f" on duplicate key update {changes}")
-
-
-def _literals(column: Sequence[object]) -> Sequence[bytes]:
-    if column.count(column[0]) == len(column):
-        return [literal(column[0])] * len(column)
-    (kind, *others) = set(map(type, column))
-    return list(map(literal if others else _LITERALS.get(kind, literal), column))

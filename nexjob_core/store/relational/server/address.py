@@ -29,11 +29,14 @@ def parse_address(url: str, scheme: str, usual_port: int, options: Collection[st
     try:
         parts = urlsplit(url)
         port = parts.port or usual_port
+        (parts.hostname or "").encode("idna")
     except ValueError:
         raise malformed from None
     if not parts.path[1:] or "@" in parts.path + parts.query or "#" in url:
         raise malformed
-    given = dict(parse_qsl(parts.query))
+    given = dict(parse_qsl(parts.query, keep_blank_values=True))
     validation.keywords(given, options, "The store's URL")
+    if blank := [name for name, value in given.items() if not value]:
+        raise ConfigError(f"The store's URL gives no value for {blank[0]}.")
     login = unquote(parts.username or ""), unquote(parts.password or "")
     return Address(parts.hostname or "localhost", port, *login, unquote(parts.path[1:]), given)

@@ -11,7 +11,7 @@ from nexjob_core.store.clock import Clock
 from nexjob_core.store.notifier import Notifier
 from nexjob_core.store.protocol import Listener
 from nexjob_core.store.relational.server import wakeups
-from nexjob_core.store.relational.server.connections import Connection, ConnectionLost, Pool
+from nexjob_core.store.relational.server.connections import IDLE_SECONDS, Connection, ConnectionLost, Pool
 from nexjob_core.store.relational.server.transaction import Send, ServerTransaction
 from nexjob_core.store.relational.store import RelationalStore
 from nexjob_core.store.relational.transaction import Row, Transaction
@@ -112,6 +112,8 @@ class ServerStore(RelationalStore):
 
     @contextmanager
     def _transaction(self, *, is_read: bool, is_slow: bool) -> Iterator[Transaction]:
+        if wants_reserve.get():  # the heartbeat comes by even when no job asks for a transaction any more
+            self._for_jobs.drop_idle(IDLE_SECONDS)
         borrowed = self._borrow(self._reserved if wants_reserve.get() else self._pool, is_slow=is_slow)
         transaction = self.new_transaction(borrowed.send)
         try:
