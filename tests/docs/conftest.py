@@ -5,6 +5,7 @@ import pytest
 from nexjob_core.app import opener
 
 pytest.register_assert_rewrite("tests.docs.stories")
+pytest.register_assert_rewrite("tests.docs.stories_brokers")
 pytest.register_assert_rewrite("tests.docs.stories_production")
 pytest.register_assert_rewrite("tests.docs.stories_jobs")
 

@@ -145,24 +145,6 @@ def _(page):
     assert (backend.url, backend.count_traces) == (database.url, database.count_rows_of_jobs)
 
 
-@story("kafka")
-def _(page, capsys):
-    harness = page.run()
-    page["book"].enqueue(page["Order"](**ORDER))
-    handle(harness, "orders", "first", offset=7)
-    assert capsys.readouterr().out == "0 7 None () b'first'\n"
-    assert destinations(harness) == [page["events"].topic("booked")]
-
-
-@story("rabbitmq")
-def _(page, capsys):
-    harness = page.run()
-    page["book"].enqueue(page["Order"](**ORDER))
-    handle(harness, "orders", "first", routing_key="order.made")
-    assert capsys.readouterr().out == "order.made () b'first'\n"
-    assert [message.key for message in harness.published()] == [b"ann", None, b"eu"]
-
-
 @story("sqs")
 def _(page, capsys):
     handle(page.run(), "orders.fifo", "first", key="ann")

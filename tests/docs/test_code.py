@@ -6,6 +6,7 @@ from contextlib import ExitStack
 import pytest
 
 from tests.docs import (
+    stories_brokers,  # noqa: F401
     stories_jobs,  # noqa: F401
     stories_production,  # noqa: F401
 )
