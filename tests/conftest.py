@@ -13,6 +13,7 @@ pytest_plugins = [
     "tests.servers.postgres",
     "tests.servers.pgbouncer",
     "tests.servers.mysql",
+    "tests.servers.sqlserver",
     "tests.servers.redis",
     "tests.servers.mongodb",
     "tests.servers.kafka",

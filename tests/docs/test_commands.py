@@ -135,7 +135,7 @@ def test_the_reference_has_every_variable_and_the_manual_no_other():
     }
 
     assert {name for row in table.rows for name in row[0].spans} == read
-    assert named - read <= {"NEXJOB_TEST_POSTGRES", "NEXJOB_TEST_STORES"}  # this suite's own
+    assert {name for name in named - read if not name.startswith("NEXJOB_TEST_")} == set()  # the suite's own
 
 
 def test_the_extras_and_make_targets_exist():

@@ -7,14 +7,17 @@ import psycopg
 import pytest
 
 from nexjob_core.testing.store_contract import Backend, connect, peer, store  # noqa: F401
-from tests.servers import mysql
+from tests.servers import mysql, sqlserver
 
 SQL_BACKENDS = ["sqlite", "postgres", "mysql", pytest.param("mariadb", marks=pytest.mark.thorough)]
+SQL_BACKENDS += ["sqlserver"] if sqlserver.URL else []
 
 
 def connect_directly(url):
     if url.startswith("sqlite"):
         return sqlite3.connect(url.removeprefix("sqlite:///"))
+    if url.startswith("mssql"):
+        return sqlserver.connect(url)
     return mysql.connect(url) if url.startswith("mysql") else psycopg.connect(url)
 
 
@@ -68,6 +71,11 @@ def mysql_backend(request):
 @pytest.fixture
 def mariadb_backend(mariadb, request):
     yield from backend_on(mariadb, request)
+
+
+@pytest.fixture
+def sqlserver_backend(request):
+    yield from backend_on(request.getfixturevalue("sqlserver"), request)
 
 
 def pytest_collection_modifyitems(items):

@@ -10,7 +10,7 @@ from nexjob_core.store import ABSENT, Grant, Put, State
 from nexjob_core.testing.store_contract import *  # noqa: F403
 from nexjob_core.testing.store_contract.helpers import APP, NAME, QUEUE, claim, ids, job, to
 from nexjob_core.testing.store_contract.schema import assert_usable
-from tests.servers import mysql
+from tests.servers import mysql, sqlserver
 from tests.store.conftest import SQL_BACKENDS
 
 
@@ -33,6 +33,9 @@ def run_by_hand(url, script):
         connection = mysql.connect(url, autocommit=True, client_flag=CLIENT.MULTI_STATEMENTS)
         with connection, connection.cursor() as cursor:
             cursor.execute(script)
+    elif url.startswith("mssql"):
+        with closing(sqlserver.Databases(url)) as database:
+            database.execute(script)
     else:
         with psycopg.connect(url, autocommit=True) as connection:
             connection.execute(script)

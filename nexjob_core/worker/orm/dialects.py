@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from sqlalchemy import Connection
+from sqlalchemy.dialects.mssql.pymssql import MSDialect_pymssql
 from sqlalchemy.dialects.mysql.pymysql import MySQLDialect_pymysql
 from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg, PGDialectAsync_psycopg
 from sqlalchemy.dialects.sqlite.pysqlite import SQLiteDialect_pysqlite
@@ -15,7 +16,7 @@ from nexjob_core.store import JobTransaction
 from nexjob_core.worker.orm.savepoint import Savepoint, Syntax
 from nexjob_core.worker.orm.threaded import ThreadedConnection, with_buffered_streams
 
-CLASSES = {"postgresql": "Postgres", "sqlite": "Sqlite", "mysql": "MySql"}
+CLASSES = {"postgresql": "Postgres", "sqlite": "Sqlite", "mysql": "MySql", "mssql": "SqlServer"}
 """By `JobTransaction.dialect`. Each has a twin for `asession`, whose name starts with Async."""
 SAVEPOINT = "nexjob_savepoint"
 """The key of a connection's `Savepoint` in its `info`."""
@@ -115,4 +116,25 @@ class MySql(InJob, MySQLDialect_pymysql):
 
 
 class AsyncMySql(OnThreads, MySql):
+    supports_statement_cache = True
+
+
+class SqlServer(InJob, MSDialect_pymssql):
+    supports_statement_cache = True
+    savepoint_syntax = Syntax("save transaction", "rollback transaction", None)
+
+    def _get_server_version_info(self, connection: Connection) -> Any:
+        """SQLAlchemy's own way fails on Babelfish, which the store is tested on."""
+        version = connection.exec_driver_sql("select cast(serverproperty('ProductVersion') as varchar(32))")
+        return tuple(map(int, version.scalar_one().split(".")))
+
+    def get_isolation_level(self, dbapi_connection: Any) -> Any:
+        """SQLAlchemy's query for this may fail, and an error can end the job's transaction."""
+        return "READ COMMITTED"
+
+    def _setup_supports_comments(self, connection: Connection) -> None:
+        """So may its query for this."""
+
+
+class AsyncSqlServer(OnThreads, SqlServer):
     supports_statement_cache = True
