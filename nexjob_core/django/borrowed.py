@@ -16,8 +16,14 @@ def borrow(alias: str, lent: Any) -> Any:
     connection.close = lambda: None  # handlers that were written for other queues close their connections
     if connection.vendor == "sqlite":
         connection.connection = _Sqlite(lent)
+        return connection
+    if connection.vendor == "mysql":
+        from nexjob_core.django.mysql import set_up_mysql
+
+        set_up_mysql(connection, lent)
     else:
         _set_up_postgres(connection, lent)
+    connection_created.send(type(connection), connection=connection)  # django.contrib.postgres adds types
     return connection
 
 
@@ -29,7 +35,6 @@ def _set_up_postgres(connection: Any, lent: Any) -> None:
     connection.connection = lent
     with connection.wrap_database_errors:
         connection._configure_connection(lent)  # the time zone and the role, which end with the job
-    connection_created.send(type(connection), connection=connection)  # django.contrib.postgres adds types
 
 
 class _Sqlite:

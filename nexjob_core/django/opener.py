@@ -55,9 +55,16 @@ def url_of(connection: Any) -> str:
     where = f"DATABASES[{connection.alias!r}]"
     if connection.vendor == "postgresql":
         return _postgres_url(connection)
+    if connection.vendor == "mysql":
+        with needs_extra("mysql"):
+            from nexjob_core.django.mysql import mysql_url
+
+        return mysql_url(connection)
     if connection.vendor != "sqlite":
         engine = connection.settings_dict["ENGINE"]
-        raise ConfigError(f"Jobs can be kept in PostgreSQL or SQLite, and {where} is {engine}. {_INSTEAD}")
+        raise ConfigError(
+            f"Jobs can be kept in PostgreSQL, MySQL or SQLite, and {where} is {engine}. {_INSTEAD}"
+        )
     name = str(connection.settings_dict["NAME"])
     if not name or connection.is_in_memory_db() or name.startswith("file:"):
         raise ConfigError(

@@ -115,7 +115,7 @@ class _Joined(_Shared):
 
     def __init__(self, own: JobTransaction, connection: Any, run: Run) -> None:
         super().__init__(own, connection, run)
-        # psycopg holds this for each statement. SQLite's transaction has a guard of its own.
+        # psycopg holds this for each statement. The other stores' transactions have a guard of their own.
         self._in_use = getattr(connection.connection, "lock", None) or threading.Lock()
 
     def commit(self, transitions: Sequence[Transition]) -> bool:

@@ -38,8 +38,8 @@ from nexjob_core.worker.runners import Coroutines
 class Harness:
     """For the length of a `with` or `async with` block, the app's jobs run only when the test drains.
 
-    `store` is memory://, sqlite:// for a temporary file, or a PostgreSQL URL, on whose server a database is
-    created, as a copy of `template` if that is given. The clock starts at `now`.
+    `store` is memory://, sqlite:// for a temporary file, or a PostgreSQL or MySQL URL, on whose server a
+    database is created, as a copy of `template` if that is given. The clock starts at `now`.
     """
 
     url: str
@@ -207,7 +207,12 @@ class Harness:
 
     def sql(self, statement: str, parameters: Sequence[Any] = ()) -> list[tuple[Any, ...]]:
         """Runs and commits a statement in the database that `transaction()` uses, and returns its rows."""
-        transaction = sql_store(self._open_app().store, "sql()").begin()
+        store = sql_store(self._open_app().store, "sql()")
+        if self.url.startswith("mysql://"):
+            from nexjob_core.testing.scratch_mysql import run_sql
+
+            return run_sql(self.url, statement, parameters)
+        transaction = store.begin()
         try:
             connection = transaction.connection(asynchronous=False)
             cursor = (

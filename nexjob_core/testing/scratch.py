@@ -21,22 +21,28 @@ _STOP_THE_CLOCK = """
 def scratch_store(given: str, template: str | None, clock: StillClock) -> Iterator[tuple[Store, str]]:
     """An empty store of the kind that is `given`, and its URL."""
     on_postgres = str(given).startswith(("postgresql://", "postgres://"))
-    if not on_postgres and given not in ("memory://", "sqlite://"):
+    on_mysql, name = str(given).startswith("mysql://"), f"nexjob_test_{secrets.token_hex(8)}"
+    if not (on_postgres or on_mysql) and given not in ("memory://", "sqlite://"):
         raise ConfigError(
             "A test's store is memory://, sqlite:// for a temporary file, or the URL of a PostgreSQL "
-            "in which it may create a database."
+            "or MySQL in which it may create a database."
         )
-    if template is not None and not on_postgres:
-        raise ConfigError("template names a PostgreSQL database to copy, so store must be a PostgreSQL URL.")
+    if template is not None and not (on_postgres or on_mysql):
+        raise ConfigError("template names a database to copy, so store must be a PostgreSQL or MySQL URL.")
     with ExitStack() as made:
         if on_postgres:
-            url = made.enter_context(_database(given, template))
+            url = made.enter_context(_database(given, name, template))
+        elif on_mysql:
+            with needs_extra("mysql"):
+                from nexjob_core.testing.scratch_mysql import mysql_database
+
+            url = made.enter_context(mysql_database(given, name, template))
         elif given == "sqlite://":
             url = f"sqlite:///{made.enter_context(TemporaryDirectory(prefix='nexjob-'))}/test.db"
         else:
             url = given
         store = made.enter_context(closing(open_store(url, clock)))
-        if template is not None:
+        if on_postgres and template is not None:
             _execute(url, "drop schema if exists nexjob_store cascade")  # the copy's jobs are not this test's
         store.migrate()
         if on_postgres:
@@ -45,8 +51,7 @@ def scratch_store(given: str, template: str | None, clock: StillClock) -> Iterat
 
 
 @contextmanager
-def _database(server: str, template: str | None) -> Iterator[str]:
-    name = f"nexjob_test_{secrets.token_hex(8)}"
+def _database(server: str, name: str, template: str | None) -> Iterator[str]:
     _execute(server, "create database {} template {}", name, template or "template1")
     try:
         yield _with_database(server, name)

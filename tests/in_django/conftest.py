@@ -13,6 +13,8 @@ from urllib.parse import urlsplit
 import psycopg
 import pytest
 
+from tests.servers import mysql
+
 SITE = Path(__file__).with_name("site")
 
 
@@ -29,7 +31,7 @@ class Site:
             database = {"ENGINE": "django.db.backends.sqlite3", "NAME": parts.path[1:]}
             database["OPTIONS"] = {"transaction_mode": "IMMEDIATE", "timeout": 60}
         else:
-            database = {"ENGINE": "django.db.backends.postgresql", "NAME": parts.path[1:]}
+            database = {"ENGINE": f"django.db.backends.{parts.scheme}", "NAME": parts.path[1:]}
             database |= {"USER": parts.username, "PASSWORD": parts.password}
             database |= {"HOST": parts.hostname, "PORT": parts.port}
         self.project.environment["DATABASE"] = json.dumps(database | more)
@@ -69,11 +71,13 @@ class Site:
     def sql(self, statement):
         if self.url.startswith("sqlite"):
             connection = sqlite3.connect(urlsplit(self.url).path[1:], timeout=60, isolation_level=None)
+        elif self.url.startswith("mysql"):
+            connection = mysql.connect(self.url, autocommit=True)
         else:
             connection = psycopg.connect(self.url, autocommit=True)
         with closing(connection):
-            cursor = connection.execute(statement)
-            return [] if cursor.description is None else cursor.fetchall()
+            (cursor := connection.cursor()).execute(statement)
+            return [] if cursor.description is None else list(cursor.fetchall())
 
     def entries(self):
         return sorted(text for (text,) in self.sql("select text from shop_entry"))

@@ -1,6 +1,7 @@
 """The settings, and `manage.py nexjob`."""
 
 import secrets
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -52,6 +53,42 @@ def test_a_role_keeps_the_options_of_the_environment(postgres, postgres_url, sit
             print(*own.execute("select current_user, current_setting('work_mem')").fetchone())
     """
     assert site.run(source) == f"{role} 5MB\n"
+
+
+def test_on_mysql_the_store_reads_an_option_file_and_a_job_runs_the_init_command(mysql_url, site, tmp_path):
+    login = urlsplit(mysql_url)
+    (tmp_path / "my.cnf").write_text(f'[client]\nuser = {login.username}\npassword = "{login.password}"\n')
+    options = {"read_default_file": f"{tmp_path}/my.cnf", "init_command": "set @a = 'x;y'; set @b = 2"}
+    source = """
+        @app.job
+        def show():
+            join_job_transaction()
+            with connection.cursor() as cursor:
+                cursor.execute("select @a, @b")
+                print("found", cursor.fetchone())
+
+        with app.running():
+            show.enqueue().wait()
+    """
+    assert "found ('x;y', 2)" in site.use(mysql_url, USER="", PASSWORD="", OPTIONS=options).run(source)
+
+
+def test_mysqls_addresses_and_tls_options_reach_the_stores_url(site):
+    cases = {
+        "127.0.0.1:3306/shop": {},
+        "[::1]:7/shop": {"host": "::1", "port": 7},
+        "localhost:3306/shop?unix_socket=%2Frun%2Fmy": {"host": "", "unix_socket": "/run/my"},
+        "127.0.0.1:3306/shop?ssl_ca=a&ssl_mode=verify_identity": {"ssl": {"ca": "a"}},
+        "127.0.0.1:3306/shop?ssl_ca=b&ssl_mode=verify_ca": {"ssl": {"ca": "b"}, "ssl_mode": "VERIFY_CA"},
+        "127.0.0.1:3306/shop?ssl_ca=c&ssl_mode=verify_ca": {"ssl_ca": "c", "ssl_verify_identity": False},
+        "127.0.0.1:3306/shop?ssl_mode=required": {"ssl": {"cipher": "HIGH"}},
+    }
+    source = f"""
+        for connection.settings_dict["OPTIONS"] in {list(cases.values())}:
+            print(app.opener.find_url())  # it does not connect
+    """
+    urls = site.use("mysql://ann:x@127.0.0.1/shop", PASSWORD="p@/?%").run(source).split()
+    assert urls == [f"mysql://ann:p%40%2F%3F%25@{rest}" for rest in cases]
 
 
 def test_another_store_takes_a_call_once_its_transaction_has_committed(on_sqlite, tmp_path, make_app):

@@ -6,6 +6,8 @@ from pathlib import Path
 def assert_untouched(site):
     if site.url.startswith("sqlite"):
         assert not Path(site.url.removeprefix("sqlite:///")).exists()
+    elif site.url.startswith("mysql"):
+        assert site.sql("show tables") == []
     else:
         assert site.sql("select tablename from pg_tables where schemaname ~ '^(public|nexjob)'") == []
 

@@ -8,6 +8,7 @@ from tests.servers.waiting import wait_until
 from tests.support import all_jobs, details, wait_for_counts
 
 
+@pytest.mark.mysql_too
 def test_an_enqueue_commits_with_the_open_block(store_url, site, make_app):
     site.use(store_url).run(
         """
@@ -38,16 +39,16 @@ def test_an_enqueue_commits_with_the_open_block(store_url, site, make_app):
     )
     site.manage("nexjob", "worker", "--drain")
 
-    opted_out = ["opted out"] * store_url.startswith("postgres")
+    opted_out = ["opted out"] * (not store_url.startswith("sqlite"))
     assert site.entries() == sorted(["outside", "committed", "awaited", "prepared", "named", *opted_out])
     values = "from shop.tasks import api; ids = Path('ids').read_text().split()\n"
     values += "print([api.default_task_backend.get_result(id).return_value for id in ids])"
     assert site.run(values) == "[3, 'HI']\n"
 
 
-@pytest.mark.parametrize("kind", ["sqlite", "postgres"])
+@pytest.mark.parametrize("kind", ["sqlite", "postgres", "mysql"])
 def test_the_orms_writes_commit_only_with_success(kind, request, tmp_path, make_app):
-    url = f"sqlite:///{tmp_path}/site.db" if kind == "sqlite" else request.getfixturevalue("postgres_url")
+    url = f"sqlite:///{tmp_path}/site.db" if kind == "sqlite" else request.getfixturevalue(f"{kind}_url")
     site = request.getfixturevalue("site").use(url)
     succeeding = ["returns", "nests", "closes", "reads", "calls back badly"]
     failing = {
@@ -109,11 +110,12 @@ def holding(site, *texts):
         (site.folder / f"hold {text}").unlink()
 
 
+@pytest.mark.parametrize("kind", ["postgres", pytest.param("mysql", marks=pytest.mark.thorough)])
 def test_writes_happen_once_through_a_killed_worker_a_frozen_one_and_a_crash_of_the_database(
-    own_postgres, site, make_app
+    kind, request, make_app
 ):
-    site.use(own_postgres.url)
-    app = make_app(own_postgres.url)
+    server, site = request.getfixturevalue(f"own_{kind}"), request.getfixturevalue("site")
+    app = make_app(site.use(server.url if kind == "postgres" else server.create_database()).url)
 
     with holding(site, "s10", "a10", "b10") as wait_until_held:
         texts = enqueue_bookings(site, range(20))
@@ -136,8 +138,8 @@ def test_writes_happen_once_through_a_killed_worker_a_frozen_one_and_a_crash_of_
     with holding(site, "s30", "a30", "b30") as wait_until_held:
         texts += enqueue_bookings(site, range(21, 40))
         wait_until_held()
-        own_postgres.crash()
-    own_postgres.launch()
+        server.crash()
+    server.launch()
     app.close()
     wait_for_counts(app, succeeded=120)
     assert site.entries() == sorted(texts)

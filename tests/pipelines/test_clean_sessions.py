@@ -98,6 +98,7 @@ def test_in_sqlite_a_pragma_or_a_temporary_table_ends_with_its_job(app):
     assert seen == [[(0,)]] * 2
 
 
+@pytest.mark.mysql_too
 def test_a_handler_that_hangs_past_its_timeout_loses_its_locks(app, store_url):
     ledger, began, may_return = (
         Ledger(store_url, "n integer primary key"),
@@ -117,7 +118,7 @@ def test_a_handler_that_hangs_past_its_timeout_loses_its_locks(app, store_url):
         assert began.wait(60)
         try:
             ledger.run(
-                ("" if ledger.is_sqlite else "set lock_timeout = '30s';") + "insert into ledger values (1)"
+                ("set lock_timeout = '30s';" if ledger.is_postgres else "") + "insert into ledger values (1)"
             )
         finally:
             may_return.set()
@@ -152,7 +153,7 @@ def test_a_job_whose_transaction_was_aborted_fails_even_if_a_middleware_swallows
     def hang(numbers: list[int]):
         current_job().transaction().execute(ledger.insert, [1])
         wait_until(lambda: "has not stopped" in caplog.text)
-        ledger.run(("" if ledger.is_sqlite else "lock ledger;") + "insert into ledger values (2)")
+        ledger.run(("lock ledger;" if ledger.is_postgres else "") + "insert into ledger values (2)")
 
     with app.running():
         assert hang.enqueue([1]).wait() == "failed"

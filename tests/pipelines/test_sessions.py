@@ -703,7 +703,7 @@ def test_it_works_under_the_harness(make_app, is_async):
 
 @pytest.mark.mysql_too
 def test_each_job_writes_once_through_killed_workers_and_a_restart(project, store_url, request):
-    server, url, jobs = None, store_url, 120
+    server, url, jobs = None, store_url, 90
     if url.startswith("postgres"):
         url = (server := request.getfixturevalue("own_postgres")).url
     elif url.startswith("mysql"):
@@ -724,6 +724,9 @@ def test_each_job_writes_once_through_killed_workers_and_a_restart(project, stor
             session.add(Entry(n=n))
             session.commit()
             session.add(Entry(n=-1 - n))
+            die_now_and_then(n)
+
+        def die_now_and_then(n):
             if n % 100 == 50 and not Path(f"died-{n}").exists():
                 Path(f"died-{n}").touch()
                 os.kill(os.getpid(), signal.SIGKILL)
@@ -740,10 +743,15 @@ def test_each_job_writes_once_through_killed_workers_and_a_restart(project, stor
         def many(numbers: list[int]):
             for n in numbers:
                 write(current_batch().session(), n)
+
+        @app.job(retry=Retry(attempts=100))
+        def direct(n: int):
+            current_job().transaction().execute(f"insert into ledger values ({n}), ({-1 - n})")
+            die_now_and_then(n)
         """,
         url,
     )
-    for first, name in zip(range(0, 3 * jobs, jobs), ("plain", "coroutine", "many"), strict=True):
+    for first, name in zip(range(0, 4 * jobs, jobs), ("plain", "direct", "coroutine", "many"), strict=True):
         numbers = range(first, first + jobs)
         app.enqueue_many(app.jobs[name].prepare([n] if name == "many" else n) for n in numbers)
     workers = [project.start("worker", "shop:app", "--concurrency", 3)]
@@ -753,11 +761,11 @@ def test_each_job_writes_once_through_killed_workers_and_a_restart(project, stor
             workers.append(project.start("worker", "shop:app", "--concurrency", 3))
         return len(ledger.rows()) >= rows
 
-    wait_until(lambda: has_written(jobs), 120)
+    wait_until(lambda: has_written(2 * jobs), 120)
     if server:
         server.crash()
         server.start()
-    wait_until(lambda: has_written(6 * jobs), 120)
-    wait_until(lambda: counts(app) == {"succeeded": 3 * jobs})
-    assert ledger.rows() == list(range(-3 * jobs, 3 * jobs))
+    wait_until(lambda: has_written(8 * jobs), 120)
+    wait_until(lambda: counts(app) == {"succeeded": 4 * jobs})
+    assert ledger.rows() == list(range(-4 * jobs, 4 * jobs))
     assert len(workers) > 1

@@ -101,7 +101,7 @@ def test_asynchronous_connections(app, job, ledger):
     assert set(app.seen) == {"sqlalchemy", "driver"}
 
 
-@pytest.mark.stores("postgres", "mysql")
+@pytest.mark.stores("postgres", "mysql", pytest.param("mariadb", marks=pytest.mark.thorough))
 def test_a_transaction_that_stays_open_holds_nothing_up_and_its_call_is_not_passed_over(app, ledger):
     seen = []
     job = app.job(name="job")(lambda n: seen.append(n)).using(order_key="k")

@@ -15,6 +15,7 @@ ONCE = Retry(attempts=1)
 
 
 @pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.mysql_too
 def test_a_handlers_work_commits_with_its_success_and_its_follow_ups_or_not_at_all(app, ledger, is_async):
     after = app.job(name="after")(lambda: None)
 
@@ -37,6 +38,7 @@ def test_a_handlers_work_commits_with_its_success_and_its_follow_ups_or_not_at_a
     assert ledger.rows() == list(range(100))
 
 
+@pytest.mark.mysql_too
 def test_a_worker_that_has_lost_its_job_commits_nothing(app, ledger):
     @app.job
     def job():
@@ -50,6 +52,7 @@ def test_a_worker_that_has_lost_its_job_commits_nothing(app, ledger):
     assert ledger.rows() == [2]
 
 
+@pytest.mark.mysql_too
 def test_a_handler_cannot_commit_early_or_write_after_its_end(app, ledger):
     kept = []
 
@@ -66,21 +69,22 @@ def test_a_handler_cannot_commit_early_or_write_after_its_end(app, ledger):
     assert ledger.rows() == []
 
 
-def test_a_timeout_in_mid_statement_rolls_back(make_app, postgres_url):
-    app, ledger = make_app(postgres_url, max_transactions=1), Ledger(postgres_url)
+@pytest.mark.stores("postgres", "mysql")
+def test_a_timeout_in_mid_statement_rolls_back(make_app, store_url):
+    app, ledger = make_app(store_url, max_transactions=1), Ledger(store_url, "n integer primary key")
 
     @app.job(retry=ONCE, timeout=0.5)
     async def stuck():
         connection = await current_job().atransaction()
         await connection.execute(ledger.insert, [1])
-        await connection.execute("select pg_sleep(600)")
+        await connection.execute(ledger.sleep)
 
-    fine = app.job(name="fine")(lambda: current_job().transaction().execute(ledger.insert, [2]))
+    fine = app.job(name="fine")(lambda: current_job().transaction().execute(ledger.insert, [1]))
     with app.running():
         app.enqueue_many(stuck.prepare() for _ in range(3))
         wait_for_counts(app, failed=3)
-        fine.enqueue().wait()
-    assert ledger.rows() == [2]
+        assert fine.enqueue().wait(30) is State.SUCCEEDED  # so their row is neither there nor locked
+    assert ledger.rows() == [1]
 
 
 def test_on_sqlite_neither_a_timeout_in_mid_statement_nor_a_script_commits_anything(make_app, tmp_path):

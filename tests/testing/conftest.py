@@ -25,6 +25,6 @@ def harness(app):
         yield opened
 
 
-@pytest.fixture(params=["memory", "postgres"])
+@pytest.fixture(params=["memory", "postgres", pytest.param("mysql", marks=pytest.mark.thorough)])
 def kind(request):
-    return "memory://" if request.param == "memory" else request.getfixturevalue("postgres").url
+    return "memory://" if request.param == "memory" else request.getfixturevalue(request.param).url

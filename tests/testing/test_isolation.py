@@ -4,13 +4,15 @@ import socket
 import threading
 
 import psycopg
+import pymysql
 import pytest
 
 from nexjob_connectors.kafka import Kafka
-from nexjob_core import ConfigError, NexJobError
+from nexjob_core import ConfigError, NexJobError, current_job
 from nexjob_core.testing import Harness
 from nexjob_core.testing.stand_in import StandIn
 from nexjob_triggers.kafka import KafkaTrigger
+from tests.servers.mysql import Databases, connect
 from tests.servers.ports import LOOPBACK
 from tests.servers.waiting import wait_until
 from tests.support import counts
@@ -85,6 +87,39 @@ def test_each_test_has_a_database_of_its_own_even_if_given_the_apps(make_app, po
             psycopg.connect(url)
     with pytest.raises(ConfigError, match='"missing" does not exist'):
         Harness(app, postgres.url, template="missing").__enter__()
+
+
+def test_on_mysql_a_test_has_a_copy_of_the_templates_tables_and_a_still_clock(make_app, mysql, mysql_url):
+    app, name = make_app(mysql_url), mysql_url.rpartition("/")[2]
+    job = app.job(name="job")(lambda: current_job().transaction().execute("insert into notes values (1)"))
+    job.enqueue()
+    app.close()
+    for statement in (
+        "create table `odd``name` (id int primary key, twice int as (2 * id))",
+        "create table child (id int, foreign key (id) references `odd``name` (id))",
+        "insert into `odd``name` (id) values (4)",
+    ):
+        Databases(mysql_url).execute(statement)
+
+    with Harness(app, mysql.url, template=name) as harness:
+        assert harness.jobs() == []
+        harness.sql("create table notes (n int)")
+        with pytest.raises(pymysql.IntegrityError):
+            harness.sql("insert into child values (%s)", [5])
+        left_open = connect(harness.url)
+        job.using(connection=left_open, delay=3600).enqueue()
+        left_open.commit()
+        left_open.query("insert into child values (4)")
+        harness.drain(over=3599)
+        assert harness.sql("select n from notes") == []
+        harness.drain(over=1)
+        assert harness.sql("select n, twice from notes, `odd``name`") == [(1, 8)]
+
+    assert counts(app) == {"enqueued": 1}
+    with pytest.raises(pymysql.OperationalError, match="Unknown database"):
+        connect(harness.url)
+    with pytest.raises(ConfigError, match="'missing' does not exist"):
+        Harness(app, mysql.url, template="missing").__enter__()
 
 
 def test_a_file_that_may_be_in_use_is_refused(app, tmp_path):

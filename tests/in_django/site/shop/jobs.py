@@ -2,11 +2,13 @@ import asyncio
 import os
 import time
 from contextlib import suppress
+from datetime import UTC
 from pathlib import Path
 
 from asgiref.sync import sync_to_async
 from django.db import IntegrityError, close_old_connections, connection, transaction
 from django.db.models import F
+from django.utils import timezone
 
 from nexjob_core import Batch, Retry, current_batch, current_job
 from nexjob_core.django import ajoin_job_transaction, app, join_job_transaction
@@ -121,8 +123,13 @@ def act(case: str) -> None:
             transaction.on_commit(lambda: 1 / 0)
         case "reads":
             made = Account.objects.create(name="read", extra={"a": [1, "%s"]})
-            (found,) = Account.objects.filter(opened__month__gte=1, name__regex="^re").iterator()
+            with timezone.override(UTC):  # a new MySQL knows no other zone
+                (found,) = Account.objects.filter(opened__month__gte=1, name__regex="^re").iterator()
             assert (found.extra, found.opened) == (made.extra, made.opened)
+            assert (found.wakes, bytes(found.picture)) == (made.wakes, made.picture)
+            found.save()  # it changes nothing, and must not be taken for a new row
+            with suppress(IntegrityError), transaction.atomic():
+                Account.objects.update(visits=F("visits") - 1)
             assert Account.objects.select_for_update().filter(extra__a__0=1).count() == 1
 
 
@@ -142,7 +149,8 @@ async def overrun() -> None:
     def slowly():
         write("before the timeout")
         with suppress(Exception), connection.cursor() as cursor:
-            cursor.execute("select pg_sleep(60)") if connection.vendor == "postgresql" else time.sleep(1.5)
+            sleep = {"postgresql": "pg_sleep", "mysql": "sleep"}.get(connection.vendor)
+            cursor.execute(f"select {sleep}(60)") if sleep else time.sleep(1.5)
         try:
             write("after the timeout")
         except Exception:

@@ -1,3 +1,5 @@
+from datetime import time
+
 from django.db import models
 from django.utils import timezone
 
@@ -7,6 +9,9 @@ class Account(models.Model):
     cents = models.IntegerField(default=0)
     extra = models.JSONField(default=dict)
     opened = models.DateTimeField(default=timezone.now)
+    wakes = models.TimeField(default=time(7, 30))
+    picture = models.BinaryField(default=b"\x00\xff'")
+    visits = models.PositiveIntegerField(default=0)
 
 
 class Entry(models.Model):
