@@ -174,7 +174,7 @@ def test_a_missing_right_or_id_field_is_named_and_waited_for(topic, publisher):
         assert outcome == TryAgain(f"{EVENT} has no text field {field}, which is its id_field.")
     topic.can_publish = False
     (outcome,) = publisher.send(EVENT, [note(1)])
-    assert (type(outcome), "Give it Create" in outcome.reason, topic.requests) == (TryAgain, True, [])
+    assert (type(outcome), "Give the user Create" in outcome.reason, topic.requests) == (TryAgain, True, [])
 
 
 def test_an_error_of_the_org_or_the_service_fails_no_event(salesforce, topic, publisher):

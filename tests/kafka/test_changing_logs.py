@@ -184,11 +184,11 @@ def test_a_log_cut_short_at_an_unknown_place_stops_the_binding_until_it_is_given
     beyond_the_end = ConsumerGroupTopicPartitions(shop.group, [TopicPartition(topic, 0, 6)])
     kafka.admin.alter_consumer_group_offsets([beyond_the_end])[shop.group].result(60)
     with shop:
-        assert f"cut partition 0 of {topic} short of the stored offset 6" in shop.failure()
+        assert f"truncated partition 0 of {topic} before the stored offset 6" in shop.failure()
     bodies += send(kafka.servers, topic, numbered("second", 7), key="key")
 
     with shop:
-        assert "seek the binding" in shop.failure()
+        assert "nexjob bindings seek" in shop.failure()
         assert shop.count() == 0
         chosen = shop.positions.load(topic)["0"].advance(json.encode(Bookmark(offset=2, first=2)))
         shop.app.store.put([shop.positions.swap(chosen)])

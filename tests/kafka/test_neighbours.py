@@ -61,8 +61,10 @@ def test_shares_that_leave_a_partition_out_or_take_one_twice_are_reported(kafka,
         wait_until(lambda: len(kafka.committed_offsets(one.group, topic)) == 2)
         with other:
             faults = (
-                f"No share of group {one.group} reads partition 3 of {topic}. "
-                f"The share of another store has partition 1 of {topic} too, so both make its jobs."
+                f"No deployment in group {one.group} reads partition 3 of {topic}. "
+                "Check each trigger's partitions. "
+                f"A deployment with another store also reads partition 1 of {topic}, so each record makes "
+                "a job in both stores. Give each partition to only one trigger."
             )
             wait_until(lambda: one.intake.state.reason == faults)
 

@@ -77,10 +77,10 @@ def test_a_stranded_topic_and_one_of_another_cluster_wait_alone_for_a_seek(kafka
     send(kafka.servers, foreign, ["foreign"])
 
     with shop:
-        fails_with(shop, f"cut partition 0 of {stranded} short", f"of {foreign} is of cluster elsewhere")
+        fails_with(shop, f"truncated partition 0 of {stranded}", f"of {foreign} belongs to cluster elsewhere")
         send(kafka.servers, kept, ["kept"])
         assert wait_until(lambda: shop.bodies) == ["kept"]
-        with pytest.raises(BrokerError, match=f"of {foreign} is of cluster elsewhere"):
+        with pytest.raises(BrokerError, match=f"of {foreign} belongs to cluster elsewhere"):
             binding.trigger.check(context)
         for topic in stranded, foreign:
             store_bookmark(shop, topic, Bookmark(0, 0))

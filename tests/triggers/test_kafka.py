@@ -135,8 +135,8 @@ def test_a_seek_frees_a_binding_that_a_truncated_log_stopped(kafka, shop, channe
     request = ConsumerGroupTopicPartitions(channel.group, offsets)
     kafka.admin.alter_consumer_group_offsets([request])[channel.group].result(60)
     process = shop.start()
-    process.wait_for_output("seek the binding")
-    assert "seek the binding" in shop.run("doctor", status=1).stdout
+    process.wait_for_output("nexjob bindings seek")
+    assert "nexjob bindings seek" in shop.run("doctor", status=1).stdout
     seek(shop, "0=1")
     assert ran(shop, 0, 2) == "a1 a2"
     shop.wait_for_phase("receiving", process)

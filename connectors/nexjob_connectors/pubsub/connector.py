@@ -50,7 +50,7 @@ SETTINGS = {
 }
 
 FIXED = {
-    "max_receive_message_length": (-1, "a large message would stop intake"),
+    "max_receive_message_length": (-1, "a large message would block the subscription"),
     "max_send_message_length": (-1, "acknowledgments go in large requests"),
     "max_metadata_size": (4 << 20, "a refusal lists every acknowledgment that failed"),
     "use_local_subchannel_pool": (1, "a new channel must not inherit a failed one's back-off"),

@@ -29,7 +29,10 @@ class Events:
             # It is asked each time, or a field that has just been added would fail its messages.
             topic = api.topic(_channel(target))
             if not topic.can_publish:
-                raise BrokerError(f"The Salesforce user may not publish {target.name}. Give it Create on it.")
+                raise BrokerError(
+                    f"The Salesforce user may not publish {target.name}. "
+                    "Give the user Create permission on that event."
+                )
             if topic.schema_id not in self._schemas:
                 self._schemas[topic.schema_id] = EventSchema(api.schema(topic.schema_id))
             # With any other id Salesforce takes the event, but runs no flow or Apex trigger for it.

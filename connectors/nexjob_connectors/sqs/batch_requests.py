@@ -81,7 +81,8 @@ class Requests:
         for other, its_url in self._urls.items():
             if other.name == queue.name and urlsplit(its_url).path == urlsplit(url).path:
                 log.warning(
-                    "%s and %s are one queue, and a key's order is kept only within each. Use one of them.",
+                    "%s and %s are one queue, but messages sent to one can overtake those sent to the other. "
+                    "Use either the name or the URL everywhere.",
                     other.full_name or other.name,
                     queue.full_name or queue.name,
                 )

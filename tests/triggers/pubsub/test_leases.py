@@ -64,7 +64,7 @@ def test_only_the_acks_that_failed_for_now_are_sent_again(shop, front, caplog):
         assert shop.wait_for_numbers(5) == list(range(5))
     assert requests[1:] == [requests[0][3:]]
     assert front.acknowledged == shop.ids[1:]
-    assert "may come again, and make no second job (1)" in caplog.text
+    assert "(1) were not acknowledged, and may be redelivered" in caplog.text
 
 
 def test_throttled_acks_are_sent_again_even_after_the_deadline(shop, front, caplog):
@@ -78,7 +78,7 @@ def test_throttled_acks_are_sent_again_even_after_the_deadline(shop, front, capl
         wait_until(lambda: front.calls["Acknowledge"] >= 4)
         front.refusals.clear()
         shop.wait_for_acks()
-    assert "may come again" not in caplog.text
+    assert "may be redelivered" not in caplog.text
 
 
 def test_failing_acks_are_reported_and_closing_still_sends_them(shop, front):

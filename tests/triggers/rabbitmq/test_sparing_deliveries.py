@@ -79,7 +79,7 @@ def test_a_link_that_breaks_at_each_first_message_is_soon_left_alone(shop, rabbi
         drops = [proxy.drop_reply_with(b"breaks the link") for _ in range(60)]
         shop.bind(queue, connector=RabbitMQ(proxy.url))
         with shop.app.running():
-            shop.wait_for("failing", "to spare deliveries")
+            shop.wait_for("failing", "the messages' delivery limit")
     assert sum(each.is_set() for each in drops) < 10
     wait_for_depth(rabbitmq, queue, 1, 0)
 

@@ -173,18 +173,19 @@ class Placer:
         """Why only an operator can say where to go on."""
         if _is_foreign(bookmark, topic):
             change = self._change(bookmark, partition, topic)
-            return f"{change} no offset here, so seek the binding to say where to go on."
+            return f"{change} no offset here. Choose where to continue with: nexjob bindings seek"
         if bookmark.stranded and same_id(bookmark.topic_id, topic.id):
             return (
-                f"Kafka cut {partition} short of the stored offset {bookmark.offset}, and cannot say where. "
-                "Going on could skip or repeat records, so seek the binding to a time or an offset."
+                f"Kafka truncated {partition} before the stored offset {bookmark.offset}, and cannot say "
+                "where. Continuing could skip or repeat records. Choose a time or an offset with: "
+                "nexjob bindings seek"
             )
         return None
 
     def _change(self, old: Bookmark, partition: Partition, topic: Topic) -> str:
         return (
-            f"The stored offset {old.offset} of {partition} is of cluster {old.cluster_id}, and this is "
-            f"cluster {topic.cluster_id}. Group {self._group.name} has"
+            f"The stored offset {old.offset} of {partition} belongs to cluster {old.cluster_id}, but "
+            f"this is cluster {topic.cluster_id}. Group {self._group.name} has"
         )
 
 

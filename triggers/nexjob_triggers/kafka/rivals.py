@@ -45,9 +45,9 @@ def stranger_text(group: str, strangers: Collection[Holder]) -> str:
     first = min(strangers, key=lambda holder: holder.partition)
     held = listed([holder.partition for holder in strangers if holder.member == first.member])
     return (
-        f"Group {group} has a member that this store does not know, at {first.host}. It has {held}, "
-        "whose records make no jobs here. Stop it, or if it runs on a copy of this database, "
-        "run this on the copy: nexjob bindings renew-id"
+        f"Group {group} has a member that this store does not know, at {first.host}. It has taken {held}, "
+        "so those records make no jobs here. Stop that consumer. If it runs on a copy of this database, "
+        "run this against the copy: nexjob bindings renew-id"
     )
 
 
@@ -61,9 +61,14 @@ def share_faults(
     partitions = list(catalog.leaders)
     commits, faults = group.committed(partitions), []
     if unread := [it for it in partitions if it not in commits and it not in ours]:
-        faults.append(f"No share of group {group.name} reads {listed(unread)}.")
+        faults.append(
+            f"No deployment in group {group.name} reads {listed(unread)}. Check each trigger's partitions."
+        )
     if twice := [
         it for it in committed if it in commits and commits[it].store_id not in (None, group.store_id)
     ]:
-        faults.append(f"The share of another store has {listed(twice)} too, so both make its jobs.")
+        faults.append(
+            f"A deployment with another store also reads {listed(twice)}, so each record makes a job in "
+            "both stores. Give each partition to only one trigger."
+        )
     return " ".join(faults) or None

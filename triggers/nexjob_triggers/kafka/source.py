@@ -248,7 +248,7 @@ class KafkaSource(Source):
             return Received()
         gap = (
             f"Kafka lost offsets {offset} to {cursor.bookmark.offset - 1} of {partition} after they were "
-            f"stored. Their jobs stand, and reading goes on with the records that now follow offset {offset}."
+            f"stored. Their jobs are kept, and reading continues with the new records from offset {offset}."
         )
         cursor.move_to(offset, epoch)
         cursor.bookmark.first = min(cursor.bookmark.first, offset)

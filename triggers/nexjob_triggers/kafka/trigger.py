@@ -52,9 +52,14 @@ class KafkaTrigger(Trigger):
         if group is not None and not (isinstance(group, str) and group):
             raise ConfigError(f"A Kafka group must be a name, not {group!r}.")
         if not isinstance(schema_registry, bool):
-            raise ConfigError("A KafkaTrigger's schema_registry must be true or false. Give Kafka the URL.")
+            raise ConfigError(
+                "A KafkaTrigger's schema_registry must be true or false. "
+                "The registry's URL goes in the Kafka connector's schema_registry."
+            )
         if schema_registry and connector.schema_registry is None:
-            raise ConfigError(f"{connector!r} has no schema_registry to decode with. Give it the URL.")
+            raise ConfigError(
+                f"{connector!r} has no schema_registry to decode with. Give the connector the registry's URL."
+            )
         self.connector = connector
         self.unwrap = "schema-registry" if schema_registry else None
         self._selection = select(topics, pattern)

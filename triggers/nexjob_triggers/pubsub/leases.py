@@ -137,7 +137,12 @@ class Leases:
             self._settled_at = time.monotonic()
 
     def _log_lost(self, count: int, reason: str | None) -> None:
-        log.warning("Stored messages may come again, and make no second job (%d). %s", count, reason)
+        log.warning(
+            "Some stored messages (%d) were not acknowledged, and may be redelivered. "
+            "They will make no second job. %s",
+            count,
+            reason,
+        )
 
 
 def _chunks(ack_ids: Sequence[str]) -> Iterator[Sequence[str]]:

@@ -53,11 +53,11 @@ class PubSubTrigger(Trigger):
             # The emulator has no access control to ask.
             if not self.connector.emulated and not subscription.may_consume():
                 raise BrokerError(
-                    f"{subscription.path} may not be consumed by this account. Check that it exists, "
+                    f"This account is not allowed to consume {subscription.path}. Check that it exists, "
                     "and grant roles/pubsub.subscriber on it."
                 )
         if found is None:
-            return "it may be consumed; to see its settings would take roles/pubsub.viewer"
+            return "it may be consumed; to show its settings here, grant roles/pubsub.viewer"
         traits = [
             "ordered by key" if found.enable_message_ordering else "not ordered",
             "exactly-once delivery" if found.enable_exactly_once_delivery else "at-least-once delivery",
@@ -74,7 +74,8 @@ def _subscription_name(subscription: str, project: str) -> str:
         )
     if found[1] not in (None, project):
         raise ConfigError(
-            f"The subscription {subscription} is not in {project}. Make a PubSub for {found[1]}."
+            f"The subscription {subscription} is not in {project}. "
+            f"Use a PubSub connector for the project {found[1]}."
         )
     return found[2]
 

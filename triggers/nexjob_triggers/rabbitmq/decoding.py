@@ -53,7 +53,7 @@ def read_delivery(queue: str, method: bytes, header: bytes, body: bytes) -> tupl
     try:
         _read_properties(header, delivery)
     except (struct.error, LookupError, ValueError):
-        delivery.unreadable = "Its AMQP properties are malformed. Its body is kept. Mend the publisher."
+        delivery.unreadable = "Its AMQP properties are malformed. Its body is kept. Fix the publisher."
     return tag, delivery
 
 

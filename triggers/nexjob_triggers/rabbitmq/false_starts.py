@@ -22,7 +22,8 @@ class FalseStarts:
         self._in_a_row += 1
         self._until = time.monotonic() + wait
         self._reason = (
-            f"{failure} It keeps failing as it subscribes, so it waits {wait:.0f} s to spare deliveries."
+            f"{failure} The trigger keeps failing just after it subscribes. It waits {wait:.0f} s, "
+            "because each try counts towards the messages' delivery limit."
         )
 
     def clear(self) -> None:

@@ -159,7 +159,7 @@ class RabbitMQSource(Source):
         self._started_at = time.monotonic()
         if not self._may_count:
             log.warning(
-                "%s is consumed without its lag or its other consumers being known: %s.",
+                "The trigger consumes %s, but cannot see its lag or its other consumers: %s.",
                 self._queue,
                 UNCOUNTED,
             )

@@ -76,7 +76,7 @@ class Topology:
             if "x-priority" not in str(refusal):
                 raise
             raise BrokerError(
-                f"{self.queue} is a stream, and would skip all that is published while no trigger runs. "
+                f"{self.queue} is a stream, so messages published while no trigger runs would be skipped. "
                 "Bind a classic or quorum queue."
             ) from None
 
@@ -96,8 +96,8 @@ class Topology:
             taken = bool(found is not None and found.consumer_count)
         if taken:
             raise BrokerError(
-                f"{self.queue} has another consumer, whose messages an ordered binding must not overtake. "
-                "Stop it, or if it is frozen or cut off, wait for the broker to drop its connection."
+                f"{self.queue} has another consumer, and an ordered binding must be the only one. Stop that "
+                "consumer. If it is frozen or cut off, wait for the broker to drop its connection."
             )
         return found
 

@@ -22,7 +22,8 @@ SCHEMA_RETRY = 2.0
 SUBSCRIBING = "It waits for Salesforce to accept its subscription."
 MERGED = (
     "A change to several records has become one job, which is in order only with the first of them. Give the "
-    'trigger per_record=True, or bind with ordered="partition". To accept this, give it per_record=False.'
+    'trigger per_record=True, or bind with ordered="partition". '
+    "To silence this warning, give the trigger per_record=False."
 )
 REPLAY_ID_REFUSED = ("replayid.corrupted", "replayid.validation.failed")
 
@@ -202,7 +203,7 @@ class SalesforceSource(Source):
         return self._start_over(f"can no longer be read {cursor}, which Salesforce does not retain")
 
     def _start_over(self, why: str) -> Received:
-        gap = f"{self._channel} {why}. It goes on from its earliest event, and any before that are lost."
+        gap = f"{self._channel} {why}. Reading resumes at the earliest event. Older unread events are lost."
         return self._advance(Cursor(Preset.EARLIEST, seek=self._cursor.seek), gap=gap)
 
     def _unsubscribe(self) -> None:

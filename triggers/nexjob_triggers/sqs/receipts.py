@@ -78,7 +78,11 @@ class Receipts:
         self._closes_at = time.monotonic() + PATIENCE
         self._deleting.shutdown()
         if isinstance(self.failure, BrokerBusy):
-            log.warning("Some stored messages will come again, and make no second job: %s", self.failure)
+            log.warning(
+                "Some stored messages were not deleted, and will come again. "
+                "They will make no second job: %s",
+                self.failure,
+            )
         self._renewing.stop()
         self.release()
         self._renewing.join(1)
@@ -132,7 +136,8 @@ class Receipts:
                 raise busy
             if (wait := busy.seconds if busy else next(waits, None)) is None:
                 raise BrokerError(
-                    f"SQS keeps failing to {verb} messages of {self._queue.name}, by a fault of its own."
+                    f"SQS keeps failing to {verb} messages of {self._queue.name}. "
+                    "It reports an internal error."
                 )
             time.sleep(wait)
 
