@@ -97,7 +97,8 @@ class Dashboard:
                 raise
             except NexJobError as error:
                 (alert,) = self._outage.date([health.unreadable(one_line(error))], time.time())
-                text = f"{alert.cause} First seen at {formats.utc(alert.since or 0)}. {alert.next_step}"
+                since = formats.utc(alert.since or 0)
+                text = f"{alert.cause.rstrip('.')}. First seen at {since}. {alert.next_step}"
                 return problem(root_of(request), alert.title, text, 503)
             self._outage.date([], time.time())
             return response

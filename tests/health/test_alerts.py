@@ -421,6 +421,15 @@ def test_a_binding_that_needs_attention_through_no_fault_of_its_process(app, vie
     assert judge_process(Vitals(0, (state,))) == []
 
 
+@pytest.mark.one_store
+def test_a_new_trigger_that_stands_by_in_a_rolling_deploy_is_no_problem_at_first(app, views):
+    standby, began = (replace(ORDERS, phase=Phase.STANDBY),), app.store.info().now
+    for seconds, expected in ((0, {"binding-starting": "notice"}), (601, {"binding-stopped": "critical"})):
+        app.store.clock.advance(seconds)
+        beat(app, bindings=standby, started_at=began)
+        assert severities(views) == expected
+
+
 @pytest.mark.stores("postgres")
 def test_an_old_snapshot_is_named(app, views, store_url):
     app.store.info()

@@ -11,6 +11,8 @@ from nexjob_core.fleet.presence import Presence
 from nexjob_core.fleet.values import BindingState, Kind, Phase
 
 SLOW_START = 120.0
+SLOW_HANDOVER = 600.0
+"""In a rolling deploy, a new trigger may stand by for this long, even for a binding of another name."""
 LONGEST_STEP = 120.0
 """A trigger that has been in one call for this long is hanging."""
 MOST_LAG = 10_000
@@ -104,6 +106,15 @@ def _judge(binding: BindingOverview, reports: list[Report], evidence: Evidence) 
 def _stopped(binding: BindingOverview, evidence: Evidence) -> Alert:
     name = binding.name
     since = evidence.stopped_at(Kind.BINDING, name)
+    starts = [
+        each.started_at for each in evidence.live.values() if any(b.name == name for b in each.bindings)
+    ]
+    if since is None and starts and evidence.now - max(starts) < SLOW_HANDOVER:
+        title, cause = (
+            f"The binding {name} stands by",
+            "It waits for an older process to hand its source over.",
+        )
+        return Alert(AlertKind.BINDING_STARTING, Severity.NOTICE, name, title, cause, max(starts), "Wait.")
     has_run = bool(name in evidence.bindings_started or since or binding.triggers)
     return Alert(
         AlertKind.BINDING_STOPPED,

@@ -84,7 +84,7 @@ def _heartbeats(evidence: Evidence) -> Iterator[Alert]:
             "No process is reporting",
             f"The store takes no writes, as when its disk is full, or every process has died: {named}.",
             evidence.now - min(ages),
-            "To tell which, run: nexjob doctor",
+            "Restart the processes, unless `nexjob doctor` says that the store refuses writes.",
         )
         return
     workers = sum(beat.value.worker is not None for beat in late.values())
