@@ -4,11 +4,12 @@ import os
 import secrets
 import shutil
 import time
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from urllib.parse import quote, urlsplit
 
 import pytest
 
+from nexjob_core import Retry, current_job
 from nexjob_core.errors import ConfigError, OutdatedSchema, StoreRefused, StoreUnavailable
 from nexjob_core.store import Progress, Put, State, open_store
 from nexjob_core.store.mysql import connection
@@ -16,13 +17,16 @@ from nexjob_core.store.mysql.errors import check_server
 from nexjob_core.store.relational.schema import statements_of
 from nexjob_core.testing.store_contract.helpers import APP, add, claim, finish, job, rows, to, together
 from nexjob_core.testing.store_contract.schema import assert_usable
+from tests.engine.test_intake_loop import Queue
 from tests.servers.certificates import Certificates
 from tests.servers.mysql import MySqlServer
 from tests.servers.proxy import Proxy
 from tests.servers.server import supplied
+from tests.servers.waiting import wait_until
 from tests.store.conftest import run_sql
 from tests.store.test_log import job as message
 from tests.store.test_log import lease, start, succeed
+from tests.support import all_jobs, details, wait_for_counts
 
 MIB = 2**20
 AWKWARD = b"\\'\"\0\xff\xbf' ; -- \\"
@@ -360,6 +364,40 @@ def test_a_body_past_the_packet_limit_is_refused_whole_until_that_is_raised(serv
     add(store, job(past))
     with changed(server, max_allowed_packet=2 * MIB):  # what was stored can still be read
         assert [each.body for each in claim(connect(url))] == [past]
+
+
+def test_a_trigger_waits_at_a_message_that_is_too_large_and_loses_none(server, url, make_app, caplog):
+    queue = Queue(app := make_app(url), 0)
+    queue.unacked, queue.at_once = dict.fromkeys([b"0", b"1" + b" " * 2 * MIB, b"2"]), 3
+    with ExitStack() as running:
+        with changed(server, max_allowed_packet=2 * MIB):
+            running.enter_context(app.running())
+            wait_until(lambda: queue.ran and "max_allowed_packet" in caplog.text)
+            assert queue.ran == [0]
+            assert len(queue.unacked) >= 2
+
+        wait_for_counts(app, succeeded=3)
+
+    assert (queue.ran, queue.unacked) == ([0, 1, 2], {})
+
+
+def test_a_follow_up_that_is_too_large_fails_its_job_and_no_other(server, url, make_app):
+    app = make_app(url)
+    child = app.job(name="child")(lambda text: None)
+
+    @app.job(retry=Retry(attempts=1))
+    def parent(size: int, in_transaction: bool):
+        if in_transaction:
+            current_job().transaction().execute("select 1")
+        child.enqueue_on_success("x" * size)
+
+    with changed(server, max_allowed_packet=2 * MIB):
+        app.enqueue_many(parent.prepare(size, each) for size in (2 * MIB, 1) for each in (False, True))
+        with app.running():
+            wait_for_counts(app, failed=2, succeeded=4)
+
+    for failed in all_jobs(app, states=(State.FAILED,)):
+        assert "max_allowed_packet" in details(app, failed.id).attempts[0].error.message
 
 
 def test_many_checkpoints_are_saved_whatever_their_total(server, url, connect):
