@@ -67,11 +67,12 @@ def _stores_for(test):
     if "project" in test.fixturenames:
         # Processes are slow to start, so such tests share the SQL stores out between them.
         only_if_thorough.append(SQL_STORES[crc32(test.definition.name.encode()) % 2])
-    if test.definition.get_closest_marker("mysql_too"):
+    # MySQL shares SQLite's rules, and its schema is slow to make. So it gets only a few on every change.
+    chosen = test.definition.get_closest_marker("mysql_too")
+    if chosen or test.definition.get_closest_marker("every_store"):
         stores = [*stores, "mysql"]
-    elif test.definition.get_closest_marker("every_store"):
-        stores = [*stores, "mysql"]
-        only_if_thorough.append("mysql")  # its schema is slow to make, and it shares SQLite's rules
+        if not chosen or chosen.kwargs.get("if_thorough"):
+            only_if_thorough.append("mysql")
     return [pytest.param(each, marks=[pytest.mark.thorough] * (each in only_if_thorough)) for each in stores]
 
 

@@ -161,6 +161,7 @@ def test_a_bad_option_is_refused(app, options, cause):
         app.job(name="job")(lambda: None).using(**options)
 
 
+@pytest.mark.mysql_too
 def test_enqueue_many_stores_a_long_stream_in_order(make_app, store_url):
     app = make_app(store_url)
     job = app.job(name="job")(lambda n: None)

@@ -88,6 +88,7 @@ def test_a_child_that_is_added_just_as_its_parent_finishes_runs(app, purged):
         assert {handle.wait() for handle in handles} == {State.SUCCEEDED}
 
 
+@pytest.mark.mysql_too
 def test_a_failed_parent_cancels_its_descendants_and_they_say_why(app):
     job = app.job(retry=ONCE)(work)
     fine, failing = job.enqueue(), job.enqueue(fail=True)

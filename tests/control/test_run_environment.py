@@ -14,6 +14,7 @@ from tests.servers.waiting import wait_until
 from tests.support import details
 
 
+@pytest.mark.mysql_too
 def test_a_checkpoint_survives_retries_automatic_and_by_hand(app):
     seen = []
 

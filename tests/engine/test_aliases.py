@@ -58,6 +58,7 @@ def test_follow_ups_keep_their_order_across_the_two_names(make_app, store_url):
     assert ran == list(range(40))
 
 
+@pytest.mark.mysql_too
 def test_idempotency_keys_and_dead_letters_and_batches_outlast_the_name(make_app, store_url):
     before, after, letters = make_app(store_url), make_app(store_url), []
     settings = {"retry": Retry(attempts=1), "batch": Batch(wait=0)}

@@ -64,6 +64,7 @@ print(len(written) + 6)
 
 
 @pytest.mark.every_store
+@pytest.mark.mysql_too
 def test_a_forked_child_loses_nothing_when_its_parent_closes(project, store_url):
     app = project.write(SHOP, store_url)
     assert project.python(PARENT_LEAVES_FIRST, "fork").wait(60) == 0

@@ -12,7 +12,7 @@ from nexjob_core.store import Transition
 from nexjob_core.worker import log_reader
 from tests.support import all_jobs, counts, details
 
-with_a_log = pytest.mark.stores("postgres")
+with_a_log = pytest.mark.stores("sqlite", "postgres", pytest.param("mysql", marks=pytest.mark.thorough))
 
 
 def rows_ever_written(fleet):
@@ -45,7 +45,7 @@ def test_with_no_slot_to_spare_jobs_go_by_age(fleet):
     assert list(fleet.starts) == ids
 
 
-@with_a_log
+@pytest.mark.stores("postgres")
 def test_quick_jobs_go_through_without_a_row_each(fleet):
     fleet.declare()
     worker, ids = fleet.worker(32), fleet.receive(*[number % 50 for number in range(600)])
@@ -140,7 +140,7 @@ def test_a_worker_that_joins_takes_half_the_shards_of_one_that_is_keeping_busy(f
     assert (len(first.running), len(second.running)) == (16, 16)
 
 
-@with_a_log
+@pytest.mark.stores("postgres")
 @pytest.mark.parametrize("has_another_key", [True, False])
 def test_a_key_that_fills_the_window_gives_way_only_to_a_key_behind_it(fleet, monkeypatch, has_another_key):
     monkeypatch.setattr(log_reader, "LARGEST_WINDOW", 600)
@@ -304,6 +304,7 @@ def test_with_run_ahead_a_failure_sends_the_rest_of_its_key_back_uncharged(fleet
 
 
 @pytest.mark.every_store
+@pytest.mark.mysql_too
 def test_with_run_ahead_a_crash_runs_the_unrecorded_jobs_again_in_order(fleet):
     worker, ids = quick_key(fleet, 5)
     worker.end(ids[0])

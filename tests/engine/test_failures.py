@@ -198,6 +198,7 @@ def test_a_stored_call_that_no_longer_fits_waits_for_the_deploy_to_end(make_app,
     assert seen == [(17, 5)]
 
 
+@pytest.mark.mysql_too
 def test_retry_by_hand_resets_attempts_and_joins_the_keys_tail_in_order(app):
     broken, order = True, []
 

@@ -50,6 +50,7 @@ def test_other_keys_run_beside_a_key_that_is_stuck(app):
 
 
 @pytest.mark.every_store
+@pytest.mark.mysql_too
 def test_priority_and_delay_never_reorder_a_key(app):
     order = []
 
@@ -77,6 +78,7 @@ def test_a_key_carries_on_behind_a_job_that_has_failed(app):
 
 
 @pytest.mark.every_store
+@pytest.mark.mysql_too
 def test_follow_ups_are_stored_with_a_success_and_never_with_a_failure(app):
     charged = []
 

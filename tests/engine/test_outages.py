@@ -307,6 +307,7 @@ def test_a_database_whose_encoding_cannot_hold_every_text_is_refused_at_the_star
         pass
 
 
+@pytest.mark.stores("sqlite", "postgres")
 def test_a_server_that_is_too_old_is_refused_at_the_start(make_app, store_url, monkeypatch):
     monkeypatch.setattr(psycopg.ConnectionInfo, "server_version", 140_012)
     monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 34, 1))

@@ -158,6 +158,7 @@ def test_each_tenant_has_the_whole_rate_across_workers_and_leaves_nothing_behind
     assert (counts(fleet.app), stored(fleet)) == ({"succeeded": 12}, [])
 
 
+@pytest.mark.mysql_too
 def test_each_tenant_has_the_whole_concurrency_across_workers(fleet, tenants_of):
     fleet.declare(throttle=Throttle("hooks", concurrency=2, per_tenant=True))
     for tenant in "abc":

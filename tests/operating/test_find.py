@@ -208,6 +208,7 @@ def test_a_found_job_has_its_input_its_error_and_its_attempts(app):
 
 
 @pytest.mark.every_store
+@pytest.mark.mysql_too
 def test_a_large_selection_is_read_a_little_at_a_time(app, monkeypatch):
     monkeypatch.setattr(paging, "PAGE", 20)
     monkeypatch.setattr(search, "BYTES_AT_ONCE", 5000)

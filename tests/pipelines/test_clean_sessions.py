@@ -98,7 +98,7 @@ def test_in_sqlite_a_pragma_or_a_temporary_table_ends_with_its_job(app):
     assert seen == [[(0,)]] * 2
 
 
-@pytest.mark.mysql_too
+@pytest.mark.mysql_too(if_thorough=True)
 def test_a_handler_that_hangs_past_its_timeout_loses_its_locks(app, store_url):
     ledger, began, may_return = (
         Ledger(store_url, "n integer primary key"),

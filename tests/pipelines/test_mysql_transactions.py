@@ -10,8 +10,9 @@ import pytest
 from nexjob_core import NexJobError, Retry, current_job
 from tests.pipelines.database import Ledger
 from tests.pipelines.test_sessions import run_each
+from tests.servers.proxy import Proxy
 from tests.servers.waiting import wait_until
-from tests.support import all_jobs, wait_for_counts
+from tests.support import all_jobs, counts, wait_for_counts
 
 ONCE = Retry(attempts=1)
 
@@ -184,6 +185,21 @@ def test_coroutines_that_wait_for_a_row_leave_a_thread_for_the_one_that_has_it(m
     with app.running(concurrency=40):
         wait_for_counts(app, succeeded=40)
     assert ledger.rows() == [80]
+
+
+def test_a_commit_whose_reply_is_lost_is_not_made_twice(make_app, store_url, ledger):
+    with Proxy(store_url) as proxy:
+        app, calls = make_app(proxy.url), []
+
+        @app.job
+        def job():
+            current_job().transaction().execute(ledger.insert, [1])
+            calls.append(proxy.drop_reply_to(b"insert into nexjob_history"))  # it is sent with the commit
+
+        job.enqueue()
+        with app.running():
+            wait_until(lambda: calls and calls[0].is_set())
+        assert (counts(app), len(calls), ledger.rows()) == ({"succeeded": 1}, 1, [1])
 
 
 def test_a_lost_connection_costs_no_attempt_wherever_it_is_noticed(app, ledger):
