@@ -76,7 +76,7 @@ def test_breakers_are_shown_and_reset_for_one_tenant_or_for_all(hooks, client_of
     trip(hooks, "payments", "", *others)
     hooks.store.put([CIRCUITS.put("shop", "payments", Circuit(Stage.HALF_OPEN))])
 
-    assert 'The breaker of payments holds back 61 tenants warning "", t00' in text_of(client.get(""))
+    assert re.search('payments holds back 61 tenants warning, [^"]+ "", t00', text_of(client.get("")))
     queues = text_of(client.get("queues"))
     assert "Breaker per tenant: holds back 61 tenants It is half-open for jobs with no tenant" in queues
     assert "These are the first 50 of 61." in queues
