@@ -15,7 +15,7 @@ from tests.kafka.harness import members, producer, spread, transact
 from tests.servers.waiting import wait_until
 from tests.support import counts, wait_for_counts
 
-RECORDS = {"postgres": 12_000, "redis": 6000, "mongodb": 6000}
+RECORDS = {"postgres": 12_000, "mysql": 6000, "redis": 6000, "mongodb": 6000}
 KEYS = 1000
 
 SHOP = """
@@ -84,7 +84,9 @@ def fill_with_java(kafka, records):
     return topic, bodies
 
 
-@pytest.mark.parametrize("store", ["postgres", "redis", pytest.param("mongodb", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize(
+    "store", ["postgres", "mysql", "redis", pytest.param("mongodb", marks=pytest.mark.thorough)]
+)
 def test_records_from_the_java_producer_each_run_once_intact_and_in_key_order(
     kafka, java_topic, store, project, request
 ):
@@ -103,7 +105,8 @@ def test_records_from_the_java_producer_each_run_once_intact_and_in_key_order(
 def own_store(request):
     """A store's name, its server, which the test may crash, and its URL."""
     server = request.getfixturevalue(f"own_{request.param}")
-    return request.param, server, server.create_database() if request.param == "mongodb" else server.url
+    needs_database = request.param in ("mysql", "mongodb")
+    return request.param, server, server.create_database() if needs_database else server.url
 
 
 @pytest.mark.timeout(400)
