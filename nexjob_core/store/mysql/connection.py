@@ -51,6 +51,8 @@ class MySqlConnection(Connection):
                 f"A value of about {size:,} bytes is too large for MySQL, which has "
                 f"max_allowed_packet = {self._largest_packet}. Raise that setting."
             )
+        # A wait for a lock ends by itself. Were it granted while we are away asking, all would wait for us.
+        self._reader.grace = timeout * 2 / 3 * any(each.endswith(b"for update") for each in statements)
         batches = in_batches(statements, min(_BATCH_BYTES, self._largest_packet // 2))
         try:
             return [rows for batch in batches for rows in self._query(b";".join(batch))]
@@ -60,7 +62,7 @@ class MySqlConnection(Connection):
             raise
 
     def set_timeout(self, seconds: float | None) -> None:
-        self._reader.limit = seconds
+        self._reader.limit, self._reader.grace = seconds, 0
         self.driver._write_timeout = self._timeout if seconds else 120
 
     def allow_several_statements(self, are_allowed: bool) -> None:

@@ -19,6 +19,8 @@ class PatientReader(io.RawIOBase):
     def __init__(self, stream: socket.socket, is_at_work: Callable[[], bool]) -> None:
         self.limit: float | None = 0
         """The seconds of silence after which it gives up without asking."""
+        self.grace = 0.0
+        """The seconds of silence that it expects, which do not count. It asks nothing during those."""
         self._stream = stream
         self._is_at_work = is_at_work
 
@@ -26,13 +28,14 @@ class PatientReader(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        began = time.monotonic()
+        began = time.monotonic() + self.grace
         while True:
             try:
                 return self._stream.recv_into(buffer)
             except TimeoutError:
-                is_late = self.limit is not None and time.monotonic() - began >= self.limit
-                if is_late or not self._may_yet_answer():
+                if (waited := time.monotonic() - began) < 0:
+                    continue
+                if (self.limit is not None and waited >= self.limit) or not self._may_yet_answer():
                     raise
 
     def _may_yet_answer(self) -> bool:
