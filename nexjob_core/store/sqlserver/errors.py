@@ -42,9 +42,10 @@ def translated_errors() -> Iterator[None]:
         yield
     except pymssql.Error as error:
         code, text = report_of(error)
-        if code == _NO_TABLE:
+        # Babelfish gives the first two no number of their own.
+        if code == _NO_TABLE or text.startswith('relation "nexjob_'):
             raise SchemaError(f"The store's schema is incomplete ({text}). Run: nexjob migrate") from None
-        if code in _TOO_LONG or "would be truncated" in text:  # Babelfish gives it no number
+        if code in _TOO_LONG or "would be truncated" in text:
             raise ConfigError(
                 "A name is too long for SQL Server's indexes. In UTF-8, a job's name or a queue's can have "
                 f"255 bytes, and an app's 140. The server said: {text}."

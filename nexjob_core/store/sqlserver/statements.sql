@@ -31,7 +31,8 @@ if @@trancount > 0 rollback transaction; set context_info 0x00
 
 -- name: take_lock
 -- The mark tells others that this session has a lock, and for how long it may be silent.
-declare @result int, @mark varbinary(128) = :mark, @resource nvarchar(255) = cast(:lock as varchar(255));
+-- On Babelfish, a lock's name holds across databases.
+declare @result int, @mark varbinary(128) = :mark, @resource nvarchar(255) = concat(cast(:lock as varchar(99)), db_id());
 exec @result = sp_getapplock @resource, 'Exclusive', 'Transaction', :patience_ms;
 if @result < 0 throw 51222, 'another process has held the store''s lock for too long', 1;
 set context_info @mark
