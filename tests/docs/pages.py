@@ -95,7 +95,7 @@ def _cell(node):
     return Cell(text, [span.content for span in _nodes(node, "code_inline")])
 
 
-MANUAL = {path.stem: Page(path) for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+MANUAL = {path.stem: Page(path) for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]}
 
 
 def having(language):

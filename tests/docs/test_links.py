@@ -30,10 +30,10 @@ def test_every_link_leads_somewhere(page):
     assert broken == []
 
 
-def test_the_readme_lists_every_page():
-    linked = {path for path, _ in _targets(MANUAL["README"])}
+def test_the_index_lists_every_page():
+    linked = {path for path, _ in _targets(MANUAL["index"])}
 
-    assert [name for name, page in MANUAL.items() if page.path not in linked] == ["README"]
+    assert [name for name, page in MANUAL.items() if page.path not in linked] == ["README", "index"]
 
 
 def test_no_block_escapes_the_checks_by_a_misspelt_language():

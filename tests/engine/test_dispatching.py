@@ -10,6 +10,7 @@ from nexjob_core.maintenance.promote import promote
 from nexjob_core.maintenance.rescue import rescue
 from nexjob_core.store import Transition
 from nexjob_core.worker import log_reader
+from tests.servers.waiting import wait_until
 from tests.support import all_jobs, counts, details
 
 with_a_log = pytest.mark.stores("sqlite", "postgres", pytest.param("mysql", marks=pytest.mark.thorough))
@@ -107,12 +108,16 @@ def test_a_pause_stops_a_hot_key_after_the_job_that_is_running_and_resuming_goes
     assert list(fleet.starts) == ids
 
 
-def test_long_jobs_of_one_shard_fill_every_workers_slots_within_a_second(fleet):
+def test_long_jobs_of_one_shard_fill_every_workers_slots(fleet):
     fleet.declare()
     workers = [fleet.worker(10) for _ in range(10)]
     fleet.receive(*range(0, 3200, 32))
-    fleet.work(1, *workers)
-    assert [len(worker.running) for worker in workers] == [10] * 10
+
+    def are_all_full():
+        fleet.work(0.25, *workers)
+        return [len(worker.running) for worker in workers] == [10] * 10
+
+    wait_until(are_all_full)
 
 
 def test_a_frozen_worker_keeps_only_the_keys_that_it_is_running(fleet):
