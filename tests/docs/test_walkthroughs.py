@@ -34,6 +34,17 @@ def test_the_readme_runs_a_first_job_with_no_broker(project):
     assert '{"id": 17}\n' in done.stdout
 
 
+def test_the_readmes_program_runs_a_record_from_kafka(project, kafka):
+    topic = kafka.create_topic()
+    program = MANUAL["README"].blocks("python")[0].text
+    (project.folder / "shop.py").write_text(
+        program.replace("localhost:9092", kafka.servers).replace('"orders"', repr(topic))
+    )
+    send(kafka.servers, topic, [{"value": "<order/>"}])
+
+    assert "<order/>\n" in project.run("run", "shop:app", "--drain").stdout
+
+
 def test_deployments_share_out_partitions_and_hand_one_over(tmp_path, monkeypatch, capsys):
     cluster = Producer({"test.mock.num.brokers": 1, "log_level": 0})
     [broker] = cluster.list_topics(timeout=60).brokers.values()
