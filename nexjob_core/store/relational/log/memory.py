@@ -23,7 +23,11 @@ class Memory:
         self._read_at = self._database_time = float("-inf")
 
     def note_time(self, transaction: Transaction) -> None:
-        self._database_time, self._read_at = transaction.now - self._clock.offset, time.perf_counter()
+        """A reading is late by as long as its transaction then took, so an earlier one may be the better."""
+        reading, at = transaction.now - self._clock.offset, time.perf_counter()
+        counted_on = self._database_time + 0.999 * (at - self._read_at)  # a little slow, so never ahead
+        self._database_time = counted_on if reading < counted_on < reading + _CLOCK_TRUSTED else reading
+        self._read_at = at
 
     def keep(self, segments: Iterable[StoredSegment]) -> None:
         """Once they are committed."""
