@@ -17,6 +17,7 @@ from chaos.campaign import Campaign, Plan
 from chaos.checker import check
 from chaos.report import report
 from chaos.stores.mongodb import MongoDB
+from chaos.stores.mysql import MySql
 from chaos.stores.postgres import Postgres
 from chaos.stores.redis import Redis
 from tests.servers.kafka import KafkaServer
@@ -26,7 +27,7 @@ from tests.servers.rabbitmq import RabbitMQServer
 from tests.servers.sqs import SqsServer, isolate_from_aws
 
 FEWEST_MESSAGES = 500
-STORES = {"postgres": Postgres, "redis": Redis, "mongodb": MongoDB}
+STORES = {"postgres": Postgres, "mysql": MySql, "redis": Redis, "mongodb": MongoDB}
 
 
 def parse_arguments():

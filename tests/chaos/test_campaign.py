@@ -12,16 +12,18 @@ from chaos.checker import check
 from chaos.messages import CAP
 from chaos.report import in_flight, report
 from chaos.stores.mongodb import MongoDB
+from chaos.stores.mysql import MySql
 from chaos.stores.postgres import Postgres
 from chaos.stores.redis import Redis
 from tests.servers.server import supplied
 
 pytestmark = pytest.mark.timeout(600)
 
-KINDS_OF_FAULT = 29
+KINDS_OF_FAULT = {"postgres": 29, "mysql": 30}
 STORES = {
     "postgres": Postgres,
     "pgbouncer": partial(Postgres, pgbouncer=True),
+    "mysql": MySql,
     "redis": Redis,
     "mongodb": MongoDB,
 }
@@ -43,23 +45,25 @@ def conduct(tmp_path, store, kafka, rabbitmq, sqs):
     return conduct
 
 
-@pytest.mark.parametrize("store", ["postgres"], indirect=True)
-def test_no_fault_breaks_a_guarantee(conduct):
+@pytest.mark.parametrize(("store", "kinds"), KINDS_OF_FAULT.items(), indirect=["store"])
+def test_no_fault_breaks_a_guarantee(conduct, kinds):
     spared = ("crash kafka", "crash rabbitmq")
-    evidence, blows, verdict = conduct(Plan(1, messages=2500, faults=KINDS_OF_FAULT, each=2, spared=spared))
+    evidence, blows, verdict = conduct(Plan(1, messages=2500, faults=kinds, each=2, spared=spared))
     assert verdict.violations == {}
     assert len(evidence.confirmed) == len(evidence.jobs) == 2500
     landed = in_flight(evidence, blows)
-    assert len(landed) == KINDS_OF_FAULT
+    assert len(landed) == kinds
     assert median(count for (count,) in landed.values()) > 0
     assert verdict.most_at_once == CAP  # or the cap was never put to the test
 
 
-@pytest.mark.parametrize("store", ["postgres"], indirect=True)
-def test_no_job_pays_for_a_switch_over_or_for_exhausted_or_silent_connections(conduct):
+@pytest.mark.parametrize(
+    "store", ["postgres", pytest.param("mysql", marks=pytest.mark.thorough)], indirect=True
+)
+def test_no_job_pays_for_a_switch_over_or_for_exhausted_or_silent_connections(conduct, store):
     evidence, blows, verdict = conduct(Plan(2, messages=1500, faults=5, each=2, outages_only=True))
     assert verdict.violations == {}
-    assert len(in_flight(evidence, blows)) == 3
+    assert len(in_flight(evidence, blows)) == 1 + len(store.outages)
     assert len(evidence.jobs) == 1500
     assert evidence.charges  # those of the messages that are meant to fail
 
