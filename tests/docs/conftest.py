@@ -8,6 +8,7 @@ pytest.register_assert_rewrite("tests.docs.stories")
 pytest.register_assert_rewrite("tests.docs.stories_brokers")
 pytest.register_assert_rewrite("tests.docs.stories_production")
 pytest.register_assert_rewrite("tests.docs.stories_jobs")
+pytest.register_assert_rewrite("tests.docs.stories_operating")
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from unittest.mock import Mock
 import httpx
 from starlette.applications import Starlette
 
-from nexjob_core import Retry, current_job
+from nexjob_core import current_job
 from nexjob_core.testing import Harness
 
 STORIES = {}
@@ -43,19 +43,6 @@ def _(page, capsys):
     assert capsys.readouterr().out == "<order/>\n"
 
 
-@story("operating")
-def _(page, capsys):
-    @page["app"].job(retry=Retry(attempts=1))
-    def charge(order_id: int) -> None:
-        raise ValueError("Declined.")
-
-    charge.enqueue(17)
-    page.harness.drain(tolerate=ValueError)
-    assert states(page.run()) == ["enqueued"]
-    printed = "1 {'order_id': 17} Declined.\nRetried 1, and skipped 0 that were overtaken.\n"
-    assert capsys.readouterr().out == printed
-
-
 @story("transactions")
 def _(page, postgres):
     page.store = postgres.url
@@ -82,13 +69,6 @@ def _(page):
     page["void"].enqueue(19)
     harness.drain()
     assert harness.sql("select * from payments order by id") == [(17, 1200), (18, 0)]
-
-
-@story("observability")
-def _(page):
-    page.run()
-    retried, final = ({"tags": {"nexjob.will_retry": each}} for each in ("true", "false"))
-    assert [page["only_final"](event, {}) for event in (retried, final, {})] == [None, final, {}]
 
 
 @story("testing")
