@@ -256,7 +256,7 @@ REPLAY = Action(
     ({"states": FINAL},),
     _replay,
     spares=_repeats,
-    why_spared="a replay takes no copy that an earlier one made, and no job that a replayed one emits again",
+    why_spared="they are copies from an earlier replay, or a replayed job will create them again",
 )
 # These two take a key's last job first. Otherwise each job that they removed would let the next one start.
 CANCEL = Action(

@@ -58,7 +58,7 @@ def consequences(store: Store, action: Action, selection: Selection, found: Samp
     children, is_all = _children(store, selection.app, found.jobs) if found.is_all else (0, False)
     if children:
         waiting = _text(children, is_all, "other job")
-        sentences.append(f"It also cancels {waiting} that cannot run without what it takes.")
+        sentences.append(f"It also cancels {waiting} that cannot run without these jobs.")
     elif not is_all:
         sentences.append("If another job waits for one of these to succeed, it is cancelled too.")
     return sentences

@@ -34,9 +34,9 @@ def dashboard(
         typer.Option(help="Any address but loopback needs NEXJOB_DASHBOARD_PASSWORD.", show_default=HOST),
     ] = None,
     port: Annotated[int | None, typer.Option(min=0, max=65535, show_default=str(PORT))] = None,
-    read_only: Annotated[bool, typer.Option("--read-only", help="Offer and accept no action.")] = False,
+    read_only: Annotated[bool, typer.Option("--read-only", help="Hide and refuse every action.")] = False,
     allow_host: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="A name that it is reached by. May be repeated.")
+        list[str] | None, typer.Option(metavar="NAME", help="A host name to accept. May be repeated.")
     ] = None,
     log_format: Annotated[
         Format, typer.Option(envvar="NEXJOB_LOG_FORMAT", case_sensitive=False, help="As for nexjob run.")

@@ -31,10 +31,10 @@ Check = tuple[str, Callable[[], str]]
 def doctor(
     target: Target = None,
     verify: Annotated[
-        bool, typer.Option("--verify", help="Also read the whole of a SQL store, and check its invariants.")
+        bool, typer.Option("--verify", help="Also read the whole of a SQL store, and check its consistency.")
     ] = False,
     setup_only: Annotated[
-        bool, typer.Option("--setup-only", help="Leave out the alerts, as before starting a stopped app.")
+        bool, typer.Option("--setup-only", help="Check only the setup, and leave out the alerts.")
     ] = False,
 ) -> None:
     """Check the store, the brokers, the job names and whether work is flowing. It consumes nothing."""

@@ -19,7 +19,7 @@ from nexjob_core.support.text import counted
 
 commands = typer.Typer(no_args_is_help=True, help="Find jobs, look into them, and act on one or on many.")
 
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Only say how many jobs it would take.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Only count the jobs, and change nothing.")]
 Limit = Annotated[int | None, typer.Option(min=1, help="The most to take.")]
 
 
@@ -83,7 +83,7 @@ def retry(
     json: Json = False,
     out_of_order: Annotated[
         bool,
-        typer.Option("--out-of-order", help="Also take jobs that a later one of their key has overtaken."),
+        typer.Option("--out-of-order", help="Also retry jobs whose order key has newer jobs."),
     ] = False,
 ) -> None:
     """Run failed jobs, and those in back-off, again now with all their attempts."""

@@ -33,9 +33,7 @@ def send(
             help="BINDING may be a topic that it reads. FILE may be - for standard input.",
         ),
     ],
-    lines: Annotated[
-        bool, typer.Option("--lines", help="Send each line that is not blank by itself.")
-    ] = False,
+    lines: Annotated[bool, typer.Option("--lines", help="Send each non-blank line as one message.")] = False,
     key: Annotated[str | None, typer.Option(help="The message's key.")] = None,
     header: Annotated[
         list[str] | None, typer.Option(help="A header, as name=value. May be repeated.")

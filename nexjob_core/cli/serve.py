@@ -22,7 +22,8 @@ LogLevel = Annotated[
     Level, typer.Option(envvar="NEXJOB_LOG_LEVEL", case_sensitive=False, help="How much to log.")
 ]
 LogFormat = Annotated[
-    Format, typer.Option(envvar="NEXJOB_LOG_FORMAT", case_sensitive=False, help="json is one object a line.")
+    Format,
+    typer.Option(envvar="NEXJOB_LOG_FORMAT", case_sensitive=False, help="json writes one object per line."),
 ]
 Monitor = Annotated[
     str | None,
@@ -31,7 +32,7 @@ Monitor = Annotated[
     ),
 ]
 DashboardFlag = Annotated[
-    bool, typer.Option("--dashboard", help="Serve the dashboard too, as NEXJOB_DASHBOARD_* say.")
+    bool, typer.Option("--dashboard", help="Also serve the dashboard. See NEXJOB_DASHBOARD_*.")
 ]
 Reload = Annotated[bool, typer.Option("--reload", help="Restart when the code changes. For development.")]
 Supervised = Annotated[bool, typer.Option("--supervised", hidden=True)]

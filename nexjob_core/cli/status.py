@@ -44,10 +44,10 @@ def status(
     target: Target = None,
     json: Json = False,
     watch: Annotated[
-        bool, typer.Option("--watch", "-w", help="Again every two seconds, until Ctrl-C.")
+        bool, typer.Option("--watch", "-w", help="Refresh every two seconds, until Ctrl-C.")
     ] = False,
 ) -> None:
-    """Show the queues, bindings, workers, the commonest failures, and what needs attention."""
+    """Show the queues, bindings, workers, the most common failures, and the alerts."""
     app = load_app(target)
     reader = health.Reader(
         app.lazy_store, app.name, app.declared, explained=MOST_EXPLAINED if json else MOST_OF_A_KIND

@@ -200,7 +200,7 @@ class Heartbeat:
         if ours := PROCESSES.read(self._store, self._app).get(self.id):
             self._version = ours.version
             return
-        log.warning("This process was silent for too long, and its jobs went to others. It starts afresh.")
+        log.warning("This process was silent for too long, so other workers took its jobs. It starts afresh.")
         # Under a new id, so that a rescue still under way cannot take what we claim from now on.
         self._last_beat, self.id, self._version = -math.inf, _new_id(), ABSENT
 

@@ -115,7 +115,9 @@ class Intake:
         self._store_failed = False
         if time.monotonic() - self._reviewed_at >= REVIEW_INTERVAL:
             if not flow.has_lease():
-                log.warning("%s has lost its lease, and stops consuming.", self._binding.name)
+                log.warning(
+                    "%s is no longer the only allowed consumer, and stops consuming.", self._binding.name
+                )
                 self._close()
                 return 0
             self._review(source)
@@ -142,7 +144,7 @@ class Intake:
             self._flow.count_consumers()
         self._maker.declare(declared_settings(self._store, self._binding, self._jobs))
         if not self._binding.positions(self._store).are_stored(source.positions()):
-            log.info("%s goes to its stored position, which has been moved.", self._binding.name)
+            log.info("%s seeks to its stored position, because that was moved.", self._binding.name)
             source.rewind()
         self._reviewed_at = time.monotonic()
 
@@ -170,7 +172,9 @@ class Intake:
             self._write(batch)
         except Conflict:
             # Another process has changed its position or taken its lease. The next review finds out which.
-            log.info("%s drops a batch that it is no longer the one to store.", self._binding.name)
+            log.info(
+                "%s discards a batch, because this process no longer owns its source.", self._binding.name
+            )
             self._unstored, self._reviewed_at = None, -math.inf
             source.rewind()
             return False

@@ -62,7 +62,9 @@ class Reporter:
         return self._source_backoff.note(error)
 
     def spares_deliveries(self, seconds: float) -> None:
-        why = f"The same messages keep coming back, so it waits {seconds:.0f} s to spare their deliveries."
+        why = (
+            f"The same messages keep coming back, so it waits {seconds:.0f} s to avoid their delivery limit."
+        )
         self._enter(Phase.FAILING, f"{self.state.reason} {why}")
 
     def throttled(self, busy: BrokerBusy) -> float:

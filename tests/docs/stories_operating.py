@@ -38,7 +38,8 @@ def _(page, monkeypatch, request):
 
     [job] = page["app"].find(name="charge")
     [line] = job.attempts[0].logs
-    assert "charging" in str(line) and "order_id=17" in str(line)
+    assert "charging" in str(line)
+    assert "order_id=17" in str(line)
     only_final = init.call_args.kwargs["before_send"]
     retried, final = ({"tags": {"nexjob.will_retry": each}} for each in ("true", "false"))
     assert [only_final(event, {}) for event in (retried, final, {})] == [None, final, {}]

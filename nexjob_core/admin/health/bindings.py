@@ -57,7 +57,7 @@ def judge_bindings(evidence: Evidence) -> Iterator[Alert]:
             f"The binding {name} has had {gaps_text(gap)}",
             gap.text,
             gap.since,
-            "Have the sender make up for what was lost. Then run: nexjob bindings acknowledge",
+            "Ask the producer to send the lost messages again. Then run: nexjob bindings acknowledge",
         )
     reports = defaultdict[str, list[Report]](list)
     for process, _, age in evidence.beats.values():
@@ -79,7 +79,7 @@ def _judge(binding: BindingOverview, reports: list[Report], evidence: Evidence) 
             AlertKind.BINDING_PAUSED, Severity.WARNING, name, title, "It was paused by hand.", since, step
         )
     elif held:
-        step = "It goes on as its jobs finish. If that is too slow, add workers."
+        step = "It resumes as its jobs finish. If that is too slow, add workers."
         yield Alert(
             AlertKind.BINDING_PAUSED, Severity.WARNING, name, title, held[0].reason or "", _since(*held), step
         )
@@ -121,7 +121,7 @@ def _stopped(binding: BindingOverview, evidence: Evidence) -> Alert:
         Severity.CRITICAL if has_run and not binding.paused else Severity.WARNING,
         name,
         f"The binding {name} is stopped",
-        "Its triggers all stand by for one that has gone."
+        "Its triggers are all waiting for a process that has stopped."
         if binding.triggers
         else "No live process runs its trigger."
         if has_run

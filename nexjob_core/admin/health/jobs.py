@@ -118,7 +118,7 @@ def judge_failures(evidence: Evidence) -> Iterator[Alert]:
             f"{', '.join(f'{count:,} {state}' for state, count in counts if count)} in {where}",
             error,
             since,
-            f"Mend the cause. Then run: nexjob jobs retry --cause {group.cause}"
+            f"Fix the cause. Then run: nexjob jobs retry --cause {group.cause}"
             if group.failed
             else "They are tried again by themselves.",
             {"cause": group.cause},
@@ -137,7 +137,7 @@ def _breaker(queue: QueueOverview, unfinished: int, waiting: str, evidence: Evid
         + " for jobs with no tenant" * (name in evidence.tenant_breakers),
         circuit.error or waiting,
         circuit.opened_at,
-        "Mend what its jobs call, and it closes by itself. To close it now, run: nexjob queues reset",
+        "Fix what its jobs call, and it closes by itself. To close it now, run: nexjob queues reset",
     )
 
 
@@ -164,7 +164,7 @@ def _stalled(queue: QueueOverview, stall: Stall, evidence: Evidence) -> Alert:
         severity,
         queue.name,
         f"The queue {queue.name} {'is waiting' if severity is Severity.NOTICE else 'has stalled'}",
-        f"Job {job.id} is due, and none of the queue's has ended in {minutes:.0f} minutes. {why}",
+        f"Job {job.id} is due, and no job of the queue has ended in {minutes:.0f} minutes. {why}",
         job.run_at,
         step,
     )

@@ -37,7 +37,7 @@ def judge(evidence: Evidence) -> list[Alert]:
 
 def _store(evidence: Evidence) -> Iterator[Alert]:
     for what, cause in evidence.unread.items():
-        yield unreadable(cause, f"The store does not tell of {what}")
+        yield unreadable(cause, f"The store could not report {what}")
     workers = (beat.value.worker for beat in evidence.beats.values() if not beat.value.is_late(beat.age))
     if failures := [worker.failure for worker in workers if worker and worker.failure]:
         yield unwritable(f"{counted(len(failures), 'worker')} cannot write to the store", *failures[0])
