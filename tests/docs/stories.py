@@ -2,14 +2,10 @@
 
 import asyncio
 import inspect
-from datetime import timedelta
 from unittest.mock import Mock
 
 import httpx
 from starlette.applications import Starlette
-
-from nexjob_core import current_job
-from nexjob_core.testing import Harness
 
 STORIES = {}
 ORDER = {"id": 17, "cents": 1200}
@@ -69,32 +65,6 @@ def _(page):
     page["void"].enqueue(19)
     harness.drain()
     assert harness.sql("select * from payments order by id") == [(17, 1200), (18, 0)]
-
-
-@story("testing")
-def _(page):
-    page.store = None
-    app, charge, events, declining = page["app"], page["charge"], page["events"], []
-
-    @app.job
-    def book(order: dict):
-        current_job().publish(events.topic("booked"), order)
-        charge.enqueue_on_success(order["id"], order["cents"])
-
-    @app.middleware
-    def decline(job):
-        if declining:
-            raise ConnectionError
-        yield
-
-    app.bind(page["KafkaTrigger"](events, "orders"), book)
-    with Harness(app) as harness:
-        declining.append(charge.enqueue(**CHARGE))
-        page.give(harness=harness, timedelta=timedelta)
-        page.run()
-    declining.clear()
-    with Harness(page["nexjob_app"].__wrapped__()) as harness:
-        page["test_an_order_is_booked_and_charged"](harness)
 
 
 @story("dashboard")

@@ -7,6 +7,7 @@ import pytest
 
 from tests.docs import (
     stories_brokers,  # noqa: F401
+    stories_databases,  # noqa: F401
     stories_jobs,  # noqa: F401
     stories_operating,  # noqa: F401
     stories_production,  # noqa: F401
