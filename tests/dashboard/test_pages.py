@@ -99,7 +99,7 @@ def test_one_box_finds_an_id_a_key_or_a_position(app, client_of):
         (b'{"a":1.10}', "utf-8", '{ "a": 1.10 }'),
         ("café".encode("utf-16"), "utf-16", "café"),
         (b"\xff\x00A", "utf-8", "00000000 ff 00 41 ..A"),
-        (b"[" * 100_000, "utf-8", "only its start"),
+        (b"[" * 100_000, "utf-8", "only the start"),
         (b"x" + "é".encode() * 3_000_000, "utf-8", "xéééé"),
         (b"", "utf-8", "It is empty."),
         (None, "utf-8", "It is null."),
