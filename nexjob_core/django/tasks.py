@@ -56,8 +56,8 @@ class NexJobBackend(BaseTaskBackend):
         self.validate_task(task)
         if (job := _jobs.get((self.alias, task.module_path)) or _jobs.get((self.alias, None))) is None:
             raise ConfigError(
-                f"TASKS[{self.alias!r}] was not NexJob's when Django started, or nexjob_core.django is not "
-                "in INSTALLED_APPS."
+                f"TASKS[{self.alias!r}] was not set up when Django started. Add nexjob_core.django to "
+                "INSTALLED_APPS, and name NexJobBackend in TASKS in your settings file."
             )
         run_at = task.run_after
         if run_at is not None and timezone.is_naive(run_at):

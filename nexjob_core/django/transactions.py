@@ -124,7 +124,10 @@ class _Joined(_Shared):
             raise error
         if not self._in_use.acquire(blocking=False):
             self._own.abort()
-            raise NexJobError("The job returned while one of its queries was still running.")
+            raise NexJobError(
+                "The job returned while one of its queries was still running. "
+                "Wait for every query before returning."
+            )
         try:
             committed = self._own.commit(transitions)
         finally:

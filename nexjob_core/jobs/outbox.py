@@ -70,10 +70,13 @@ async def _stage(store: Store, job: NewJob, connection: Any, wait: Wait) -> None
             raise  # as it is, since the caller may retry after a deadlock or a lost connection
         raise ConfigError(
             f"That connection cannot write to the store of {job.app}. Is it to another database? "
-            f"It says: {str(cause).splitlines()[0]}"
+            f"The database said: {str(cause).splitlines()[0]}"
         ) from error
     if added != 1:
-        raise ConfigError(f"That connection is to another database than the store of {job.app}.")
+        raise ConfigError(
+            f"That connection is to another database, not to the store of {job.app}. "
+            "Give connection= a connection to the store's database."
+        )
     store.notify(job.app)
 
 

@@ -239,7 +239,7 @@ class Harness:
         if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
             raise ConfigError(f"tolerate must be an exception class or a tuple of them, not {tolerate!r}.")
         if self._draining:
-            raise NexJobError("A drain is already under way.")
+            raise NexJobError("A drain is already under way. Wait for it to return before starting another.")
         span, limit = seconds(over, "over"), seconds(timeout, "timeout", above_zero=True)
         drain = Drain(self._open_app(), self._clock, self._concurrency, span, tolerate, limit)
         self._draining = True

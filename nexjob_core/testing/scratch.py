@@ -25,7 +25,7 @@ def scratch_store(given: str, template: str | None, clock: StillClock) -> Iterat
     if not (on_postgres or on_mysql) and given not in ("memory://", "sqlite://"):
         raise ConfigError(
             "A test's store is memory://, sqlite:// for a temporary file, or the URL of a PostgreSQL "
-            "or MySQL in which it may create a database."
+            "or MySQL server on which the test may create a database. Give one of those as store."
         )
     if template is not None and not (on_postgres or on_mysql):
         raise ConfigError("template names a database to copy, so store must be a PostgreSQL or MySQL URL.")

@@ -56,6 +56,6 @@ class AsyncJobSession(JobSession):
         if not self._sync.is_active or self._sync.has_pending():
             raise NexJobError(
                 "A middleware added to the job's AsyncSession, or swallowed an error, after the session's "
-                "last flush. Those changes cannot be written."
+                "last flush. Those changes cannot be written. Make them in the handler instead."
             )
         return None

@@ -58,7 +58,10 @@ def shared_engine(owner: object, dialect: str, asynchronous: bool, users: Engine
 
 def _connect(dialect: InJob, record: Any, _: object, parameters: dict[str, Any]) -> Any:
     if (savepoint := _connecting.get()) is None:
-        raise NexJobError("A job's session has only the one connection of the job's transaction.")
+        raise NexJobError(
+            "A job's session has only the one connection of the job's transaction. "
+            "To open another connection, use an engine of your own."
+        )
     record.info[SAVEPOINT] = savepoint
     savepoint.syntax = dialect.savepoint_syntax
     return dialect.borrow(savepoint.transaction, parameters)
@@ -66,7 +69,10 @@ def _connect(dialect: InJob, record: Any, _: object, parameters: dict[str, Any])
 
 def _invalidated(_: object, record: Any, cause: BaseException | None) -> None:
     """SQLAlchemy takes the work on such a connection for undone, but sends no rollback."""
-    loss = NexJobError("The session gave up its connection, as it does when a statement is interrupted.")
+    loss = NexJobError(
+        "The session gave up its connection, which happens when a statement is interrupted. "
+        "To limit a statement's time, use the job's timeout or the database's own limit."
+    )
     loss.__cause__ = cause
     savepoint_of(record).lose(loss)
 

@@ -52,7 +52,10 @@ class InJobSession(Session):
 
     def get_bind(self, *args: Any, **kwargs: Any) -> Connection:
         if self.nexjob_connection.closed:
-            raise NexJobError("This session has ended with its job.")
+            raise NexJobError(
+                "This session has ended with its job. Call current_job().session() in each job, "
+                "and do not keep the session for later."
+            )
         if super().get_bind(*args, **kwargs) is not self.nexjob_connection:
             raise ConfigError(
                 "The session's `binds` or `get_bind` chose a connection outside the job's transaction. "
