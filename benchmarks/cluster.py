@@ -1,4 +1,4 @@
-"""How long healthy partitions pause while one Kafka broker in three is in trouble. See docs/benchmarks.md."""
+"""How long healthy partitions pause while one Kafka broker in three is in trouble. See docs/project/benchmarks.md."""
 
 import argparse
 import logging

@@ -1,4 +1,4 @@
-# The whole path on one machine: Kafka, a trigger, PostgreSQL, workers and the dashboard. See docs/deploying.md.
+# The whole path on one machine: Kafka, a trigger, PostgreSQL, workers and the dashboard. See docs/guides/deploying.md.
 name: nexjob
 
 x-confined: &confined

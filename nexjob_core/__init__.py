@@ -1,6 +1,6 @@
 """Durable jobs from broker messages.
 
-This module gathers the names that users import. The packages beside it are layers: docs/architecture.md lists
+This module gathers the names that users import. The packages beside it are layers: docs/project/architecture.md lists
 them, and each one's `__init__` says what it does.
 """
 

@@ -1,4 +1,4 @@
-"""Throttles and purging under load. docs/benchmarks.md gives the method."""
+"""Throttles and purging under load. docs/project/benchmarks.md gives the method."""
 
 import argparse
 import tempfile

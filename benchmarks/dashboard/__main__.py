@@ -1,6 +1,6 @@
 """How long each page of the dashboard and each operating call takes, on a large store.
 
-docs/benchmarks.md gives the method.
+docs/project/benchmarks.md gives the method.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Each broker's intake rate, as a share of a bare loop's. docs/benchmarks.md gives the method."""
+"""Each broker's intake rate, as a share of a bare loop's. docs/project/benchmarks.md gives the method."""
 
 import argparse
 import importlib

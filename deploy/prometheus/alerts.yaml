@@ -1,4 +1,4 @@
-# NexJob judges its own health, and the first two rules forward that: see docs/health.md for each `kind`.
+# NexJob judges its own health, and the first two rules forward that: see docs/guides/health.md for each `kind`.
 # The label `namespace` keeps staging apart from production where Prometheus adds it, and does no harm elsewhere.
 groups:
   - name: nexjob

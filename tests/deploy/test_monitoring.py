@@ -121,7 +121,7 @@ def test_keda_asks_for_workers_only_for_jobs_that_could_run(helm, promtool, tmp_
 
 
 def test_the_manuals_scrape_settings_are_valid(promtool, tmp_path):
-    [settings] = re.findall("```yaml\n(.*?)```", (ROOT / "docs/deploying.md").read_text(), re.DOTALL)
+    [settings] = re.findall("```yaml\n(.*?)```", (ROOT / "docs/guides/deploying.md").read_text(), re.DOTALL)
     (tmp_path / "prometheus.yaml").write_text(settings)
     shutil.copy(ALERTS, tmp_path)
 

@@ -1,4 +1,4 @@
-"""Makes a project of the code in docs/django.md, and runs the page's own tests in it."""
+"""Makes a project of the code in docs/guides/django.md, and runs the page's own tests in it."""
 
 from tests.docs.pages import MANUAL
 

@@ -19,7 +19,7 @@ from tests.servers.redis import RedisServer
 from tests.servers.server import supplied
 from tests.servers.waiting import wait_until
 
-# As in docs/redis.md.
+# As in docs/stores/redis.md.
 RIGHTS = "~nexjob:* &nexjob:* +@read +@write +@scripting +@pubsub -@dangerous +select +time +info +waitaof"
 
 
