@@ -1,4 +1,4 @@
-"""The race from a Kafka record to a finished job, and the trials. docs/project/benchmarks.md gives the method."""
+"""The race from a Kafka record to a finished job, and the trials. See docs/project/benchmarks.md."""
 
 import argparse
 import os

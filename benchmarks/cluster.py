@@ -1,4 +1,7 @@
-"""How long healthy partitions pause while one Kafka broker in three is in trouble. See docs/project/benchmarks.md."""
+"""How long healthy partitions pause while one Kafka broker in three is in trouble.
+
+docs/project/benchmarks.md gives the method.
+"""
 
 import argparse
 import logging

@@ -1,4 +1,4 @@
-"""A seeded campaign of faults against real triggers and workers. docs/project/chaos.md says what it checks."""
+"""A seeded campaign of faults against real triggers and workers. See docs/project/chaos.md."""
 
 import argparse
 import gc

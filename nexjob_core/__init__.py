@@ -1,7 +1,7 @@
 """Durable jobs from broker messages.
 
-This module gathers the names that users import. The packages beside it are layers: docs/project/architecture.md lists
-them, and each one's `__init__` says what it does.
+This module gathers the names that users import. The packages beside it are layers.
+docs/project/architecture.md lists them, and each one's `__init__` says what it does.
 """
 
 from nexjob_core.admin.found import FoundJobs, Outcome

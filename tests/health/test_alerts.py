@@ -42,7 +42,7 @@ def severities(views):
 
 def test_the_manual_lists_every_kind():
     manual = (Path(__file__).parents[2] / "docs/guides/health.md").read_text().partition("| Kind |")[2]
-    cells = re.findall(r"^\| (`.*?) \|", manual, re.MULTILINE)
+    cells = re.findall(r"^\| (`[a-z].*?) \|", manual, re.MULTILINE)
     assert sorted(re.findall("`(.*?)`", " ".join(cells))) == sorted(AlertKind)
 
 
