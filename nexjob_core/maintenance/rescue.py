@@ -14,6 +14,7 @@ from nexjob_core.fleet.values import JobSettings, Process
 from nexjob_core.jobs.dead_letter import dead_letter_jobs, forwarded_letters
 from nexjob_core.policies.retry import Retry
 from nexjob_core.store import Error, JobRow, Keep, Report, State, Store, Transition
+from nexjob_core.support.text import counted
 from nexjob_core.telemetry import providers
 from nexjob_core.telemetry.counts import count_transitions
 from nexjob_core.telemetry.trace import trace_of, traced
@@ -90,7 +91,7 @@ def _rescue_jobs(store: Store, app: str, worker: str) -> None:
         if providers.sentry is not None and transition.to is State.FAILED:
             providers.sentry.stored_failure(copy_context(), app, job, _lost(worker), is_final=True)
     if rescued := sum(applied):
-        log.warning("Recovered %d jobs from the dead worker %s.", rescued, worker)
+        log.warning("Recovered %s from the dead worker %s.", counted(rescued, "job"), worker)
         store.notify(app)
 
 

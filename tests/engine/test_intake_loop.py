@@ -111,7 +111,7 @@ def test_a_source_that_fails_after_each_delivery_is_not_opened_over_and_over(app
     queue.close = Mock(side_effect=close)
     queue.faults["ack"] += [BrokerError("Access was refused.")] * 100
     with app.running(workers=False) as runtime:
-        reason = wait_until(lambda: "spare" in (why := runtime.intakes[0].state.reason) and why)
+        reason = wait_until(lambda: "keep coming back" in (why := runtime.intakes[0].state.reason) and why)
 
     assert reason.startswith("Access was refused.")
     assert set(queue.deliveries.values()) == {4}
