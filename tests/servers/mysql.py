@@ -3,13 +3,14 @@
 import os
 import secrets
 import shutil
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from urllib.parse import unquote, urlsplit
 
 import pymysql
 import pytest
 from pymysql.constants import ER
 
+from tests.servers.databases import BaseDatabases
 from tests.servers.ports import LOOPBACK, free_port
 from tests.servers.provision import IS_ROOT, program, run
 from tests.servers.server import Server, supplied
@@ -29,50 +30,25 @@ def connect(url, **options):
     return pymysql.connect(**login | place | plain | options)
 
 
-class Databases:
+class Databases(BaseDatabases):
     """Makes and drops databases on the server whose administrator's URL is `url`."""
 
-    def __init__(self, url):
-        self.url = url
-        self._spare = []
-
     def create_database(self):
-        name = f"nexjob_{secrets.token_hex(6)}"
+        name, url = self.new_name()
         self.execute(f"create database {name}")
-        return urlsplit(self.url)._replace(path=f"/{name}").geturl()
+        return url
 
     def drop_database(self, url):
         self.end_sessions(url)  # the drop would wait for a transaction that was left open
         self.execute(f"drop database {urlsplit(url).path[1:]}")
 
-    @contextmanager
-    def database(self):
-        url = self.create_database()
-        try:
-            yield url
-        finally:
-            self.drop_database(url)
-
-    @contextmanager
-    def emptied_database(self):
-        """It may have a store's tables, with no rows. Creating those would be most of a test's time."""
-        url = self._spare.pop() if self._spare else self.create_database()
-        try:
-            yield url
-        finally:
-            self.end_sessions(url)
-            with connect(url) as connection, connection.cursor() as cursor:
-                cursor.execute("show tables")
-                for (table,) in cursor.fetchall():
-                    cursor.execute(
-                        f"{'delete from' if table.startswith('nexjob_') else 'drop table'} {table}"
-                    )
-                connection.commit()
-            self._spare.append(url)
-
-    def drop_spare_databases(self):
-        while self._spare:
-            self.drop_database(self._spare.pop())
+    def empty(self, url):
+        self.end_sessions(url)
+        with connect(url) as connection, connection.cursor() as cursor:
+            cursor.execute("show tables")
+            for (table,) in cursor.fetchall():
+                cursor.execute(f"{'delete from' if table.startswith('nexjob_') else 'drop table'} {table}")
+            connection.commit()
 
     def end_sessions(self, url):
         """Cuts every connection to one database."""

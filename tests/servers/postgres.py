@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 import psycopg
 import pytest
 
+from tests.servers.databases import BaseDatabases
 from tests.servers.ports import LOOPBACK, free_port
 from tests.servers.provision import IS_ROOT, program, run
 from tests.servers.server import Server, supplied
@@ -18,27 +19,16 @@ from tests.servers.waiting import wait_until
 AS_OWNER = {"user": "postgres", "group": "postgres", "extra_groups": []} if IS_ROOT else {}
 
 
-class Databases:
+class Databases(BaseDatabases):
     """Makes and drops databases on the server whose superuser's URL is `url`."""
 
-    def __init__(self, url):
-        self.url = url
-
     def create_database(self):
-        name = f"nexjob_{secrets.token_hex(6)}"
+        name, url = self.new_name()
         self.execute(f"create database {name}")
-        return urlsplit(self.url)._replace(path=f"/{name}").geturl()
+        return url
 
     def drop_database(self, url):
         self.execute(f"drop database {urlsplit(url).path[1:]} with (force)")
-
-    @contextmanager
-    def database(self):
-        url = self.create_database()
-        try:
-            yield url
-        finally:
-            self.drop_database(url)
 
     def execute(self, statement, *arguments):
         """Returns the first value of the first row, if there is one."""

@@ -4,12 +4,13 @@ The tests start no such server.
 """
 
 import os
-import secrets
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from urllib.parse import unquote, urlsplit
 
 import pymssql
 import pytest
+
+from tests.servers.databases import BaseDatabases
 
 URL = os.environ.get("NEXJOB_TEST_MSSQL")
 
@@ -22,56 +23,38 @@ def connect(url, **options):
     return pymssql.connect(**login | place | {"encryption": "require"} | options)
 
 
-class Databases:
+class Databases(BaseDatabases):
     def __init__(self, url):
-        self.url = url
+        super().__init__(url)
         self._connection = connect(url, autocommit=True)
         self.is_babelfish = "Babelfish" in self.execute("select @@version")[0]
-        self._spare = []
 
     def create_database(self):
-        name = f"nexjob_{secrets.token_hex(6)}"
+        name, url = self.new_name()
         self._alone(f"create database {name}")
         if not self.is_babelfish:  # which always behaves so
             for setting in ("read_committed_snapshot", "allow_snapshot_isolation"):
                 self.execute(f"alter database {name} set {setting} on")
-        return urlsplit(self.url)._replace(path=f"/{name}").geturl()
+        return url
 
     def drop_database(self, url):
         self.end_sessions(url)
         self._alone(f"drop database {urlsplit(url).path[1:]}")
 
-    @contextmanager
-    def database(self):
-        url = self.create_database()
-        try:
-            yield url
-        finally:
-            self.drop_database(url)
-
-    @contextmanager
-    def emptied_database(self):
-        """It may have a store's tables, with no jobs. Creating those would be most of a test's time."""
-        url = self._spare.pop() if self._spare else self.create_database()
-        try:
-            yield url
-        finally:
-            self.end_sessions(url)
-            resets = {
-                "nexjob_meta": "update nexjob_meta set version = 2, oldest = 2",
-                "nexjob_ids": "update nexjob_ids set last_id = 0",
-            }
-            statements = [
-                resets.get(table)
-                or f"{'delete from' if table.startswith('nexjob_') else 'drop table'} {table}"
-                for table in self.execute(f"use {urlsplit(url).path[1:]}; select name from sys.tables")
-            ]
-            self.execute(";".join([*statements, f"use {urlsplit(self.url).path[1:]}"]))
-            self._spare.append(url)
+    def empty(self, url):
+        self.end_sessions(url)
+        resets = {
+            "nexjob_meta": "update nexjob_meta set version = 2, oldest = 2",
+            "nexjob_ids": "update nexjob_ids set last_id = 0",
+        }
+        statements = [
+            resets.get(table) or f"{'delete from' if table.startswith('nexjob_') else 'drop table'} {table}"
+            for table in self.execute(f"use {urlsplit(url).path[1:]}; select name from sys.tables")
+        ]
+        self.execute(";".join([*statements, f"use {urlsplit(self.url).path[1:]}"]))
 
     def close(self):
-        while self._spare:
-            self.drop_database(self._spare.pop())
+        self.drop_spare_databases()
         self._connection.close()
 
     def end_sessions(self, url):
