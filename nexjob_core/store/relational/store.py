@@ -4,7 +4,6 @@ import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import cache
 from typing import TypeVar
 
 from nexjob_core.errors import Conflict
@@ -292,11 +291,12 @@ class RelationalStore(ABC):
             with self._locked(transitions) as transaction:
                 if remembered:
                     self._memory.rely_on(transaction, remembered, guards)
-                guards_hold = _guards_hold(transaction, {} if remembered else guards)
-                segments = remembered or recording.read(transaction, first_ids)
-                if not remembered:
+                    segments, may_start = remembered, True
+                else:
+                    guards_hold = _guards_hold(transaction, guards)
+                    segments, may_start = recording.read(transaction, first_ids), guards_hold()
                     self._memory.note_time(transaction)
-                starting = to_start if guards_hold() else ()
+                starting = to_start if may_start else ()
                 succeeded, started, lost = recording.record(
                     transaction, segments, transitions, starting, to_spill
                 )
@@ -305,7 +305,7 @@ class RelationalStore(ABC):
                 inputs, now = transaction.ask("entry_inputs", ids=started), transaction.now
             self._memory.keep(segments.values())
             bodies, envelopes, keys = ([row[column] for row in inputs()] for column in range(3))
-            return Recorded(applied, lost, not guards_hold(), list(freed), now, (bodies, envelopes, keys))
+            return Recorded(applied, lost, not may_start, list(freed), now, (bodies, envelopes, keys))
 
         if remembered := self._memory.take(first_ids):
             with suppress(Conflict):
@@ -399,7 +399,6 @@ class RelationalStore(ABC):
 def _guards_hold(transaction: Transaction, guards: Mapping[str, int]) -> Callable[[], bool]:
     check = shared_values.checker(transaction, guards)
 
-    @cache
     def hold() -> bool:
         try:
             check()
