@@ -201,6 +201,13 @@ def _serve(pipe: Connection, settings: _ChildSettings) -> None:
     on_stop_signals(lambda *_: None)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     capture_job_logs()
+    with suppress(EOFError, ConnectionError):
+        _run_tasks(pipe, settings)
+    sdk.flush(FLUSH_SECONDS)
+    _end_group()  # the worker may have died, and then nobody else will
+
+
+def _run_tasks(pipe: Connection, settings: _ChildSettings) -> None:
     sending = threading.Lock()
 
     def send(reply: _Noted | _Ended | _Refused) -> None:
@@ -209,11 +216,7 @@ def _serve(pipe: Connection, settings: _ChildSettings) -> None:
 
     refunds = Refunds()
     while True:
-        try:
-            task = msgspec.msgpack.decode(pipe.recv_bytes(), type=_Task)
-        except EOFError:
-            sdk.flush(FLUSH_SECONDS)
-            os._exit(0)
+        task = msgspec.msgpack.decode(pipe.recv_bytes(), type=_Task)
         try:
             declared = _declared_again(settings, task)
         except Exception as error:
@@ -277,4 +280,9 @@ def _attempt(run: Run) -> Transition:
 def _end_with_parent() -> None:
     if parent := multiprocessing.parent_process():
         parent.join()
-        os.killpg(0, signal.SIGKILL)
+        _end_group()
+
+
+def _end_group() -> None:
+    """Ends this process and whatever its jobs have started."""
+    os.killpg(0, signal.SIGKILL)

@@ -161,6 +161,8 @@ def test_what_a_child_process_has_started_ends_with_it(project, store_url, endin
                 os._exit(0)
             note(child)
             dies and os._exit(9)
+            # On a busy machine one thread may exit the process before another has ended its group.
+            os.killpg = lambda *args, kill=os.killpg: (time.sleep(0.2), kill(*args))
 
         @app.job(process=True, retry=Retry(1), timeout=0.5)
         def hang():
