@@ -11,6 +11,7 @@ from nexjob_core.app import App
 from nexjob_core.app.runtime import Runtime
 from nexjob_core.cli import dashboard
 from nexjob_core.cli.children import Children
+from nexjob_core.cli.console import Console
 from nexjob_core.cli.drain import Drain
 from nexjob_core.cli.health import HealthProbe
 from nexjob_core.cli.logs import Format, Level, configure_logging
@@ -174,6 +175,9 @@ def _announce(app: App, runtimes: list[Runtime], workers: Workers | None) -> Non
 def _exit_hard(code: int) -> None:
     """Exits at once, since a handler's thread may still be running a job that has been requeued."""
     with suppress(OSError):
+        for handler in logging.getLogger().handlers:
+            if isinstance(handler, Console):
+                handler.flush()
         sys.stdout.flush()
         sys.stderr.flush()
     os._exit(code)

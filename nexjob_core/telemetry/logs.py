@@ -11,6 +11,7 @@ from nexjob_core.store import Claim
 from nexjob_core.support.text import without_control_codes
 
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime"}
+_MILLISECONDS = [f",{each:03d}" for each in range(1000)]
 
 
 def job_attributes(claim: Claim, traceparent: str | None) -> dict[str, object]:
@@ -28,11 +29,17 @@ class TextFormatter(logging.Formatter):
         super().__init__()
         self._second = (0, "")
 
+    def format(self, record: logging.LogRecord) -> str:
+        if record.exc_info or record.exc_text or record.stack_info:
+            return super().format(record)
+        record.message, record.asctime = record.getMessage(), self.formatTime(record)
+        return self.formatMessage(record)
+
     def formatTime(self, record: logging.LogRecord, datefmt: str | None = None) -> str:
         """Writing the date takes longer than all the rest of a line, so it is done once a second."""
         if (second := self._second)[0] != int(record.created):
             second = self._second = int(record.created), super().formatTime(record, self.default_time_format)
-        return f"{second[1]},{int(record.msecs):03d}"
+        return second[1] + _MILLISECONDS[int(record.msecs)]
 
     def formatMessage(self, record: logging.LogRecord) -> str:
         return f"{record.asctime} {record.levelname} {record.name}: {record.message}"

@@ -6,10 +6,10 @@ record by us: it is the text of one of the handlers that took the record.
 
 import functools
 import re
-from collections import deque
 from contextvars import ContextVar
 from logging import Handler, Logger, LogRecord
 from logging.handlers import BufferingHandler, QueueHandler
+from typing import Any
 
 from msgspec import Struct
 
@@ -42,7 +42,7 @@ class _Logging(Struct):
 _logging: ContextVar[_Logging | None] = ContextVar("nexjob_logging", default=None)
 
 
-LogTail = deque[str]
+LogTail = list[str]
 """The last lines of an attempt, as text. A log record would keep its exception's locals alive."""
 
 
@@ -73,7 +73,8 @@ def capture_job_logs() -> None:
         if (state := _logging.get()) is not None:
             formatted, state.formatted = state.formatted, None
             state.handlers += 1
-            if passed and _is_transparent(type(handler)):
+            kind: Any = type(handler)
+            if passed and _is_transparent(kind, kind.emit):
                 # A handler's own `format` may hide something in what the inherited one returns.
                 is_final = (
                     formatted
@@ -107,11 +108,12 @@ def _line(taken: list[_Taken]) -> str | None:
         return f"(this record could not be formatted: {type(error).__name__})"
 
 
-def _is_transparent(kind: type[Handler]) -> bool:
+@functools.lru_cache(maxsize=64)
+def _is_transparent(kind: type, emit: object) -> bool:
     """Whether it is known to write just what its `format` gives. Any other `emit` may hide something."""
     if issubclass(kind, _DEFERRING):
         return False
-    return kind.emit.__module__.partition(".")[0] in ("logging", "nexjob_core", "_pytest")
+    return emit.__module__.partition(".")[0] in ("logging", "nexjob_core", "_pytest")
 
 
 def _text(taken: _Taken) -> str:

@@ -267,8 +267,10 @@ class Run(RunContext):
 
     def keep_log(self, line: str) -> None:
         if self._logs is None:
-            self._logs = deque(maxlen=self._environment.settings.max_log_lines)
-        self._logs.append(line)
+            self._logs = [line]
+        else:
+            self._logs.append(line)
+            del self._logs[: -self._environment.settings.max_log_lines]
 
     def call(self) -> Any:
         """Calls the handler with its message or its stored arguments. The context must be this run's own."""
