@@ -102,7 +102,7 @@ class Dispatcher:
         )
         self._fills = 0
         self._claimed_as = heartbeat.id
-        self._has_news = True
+        self._has_news = self._has_unseen_news = True
         self._has_freed_a_row = False
         """Whether a key's row has finished. Its next may be of a job type that we do not know to ask for."""
         self._is_stale = False
@@ -133,14 +133,15 @@ class Dispatcher:
         if self._stopping != self.has_stopped or self._claimed_as != self._heartbeat.id:
             self._let_go()
         in_flight.give_back(time.monotonic() - LONGEST_WAIT_FOR_A_SLOT)
-        wait = POLL
+        wait, writes = POLL, self._results.writes
         try:
             if self._heartbeat.fresh:
                 self._check_in_flight()
                 wait = POLL if self._stopping else self._fill()
         finally:
-            if self.write_if_due():  # that may have freed a job
-                wait = 0
+            # After one write, the next is left to the next step, which can claim in the same commit.
+            if self._results.writes == writes and self.write_if_due():
+                wait = 0  # that may have freed a job
         if self._heartbeat.fresh:
             self.admission.settle()
         if in_flight.claimed:
@@ -169,7 +170,7 @@ class Dispatcher:
                 self.in_flight.give_back(math.inf)
             self._is_stale = False
         if has_news := self._has_news:
-            self._has_news, self._next_claim = False, 0
+            self._has_news, self._has_unseen_news, self._next_claim = False, True, 0
             self._feed.expect()
             self._tenants.expect()
         if admission.waits_for_writes or self._batches.has_ended:
@@ -177,7 +178,7 @@ class Dispatcher:
         room = self._room()
         # While runs wait for slots, only a look finds a job that may not be claimed ahead.
         is_curious = room.limit > 0 and (
-            admission.has_limiters or self._feed.wants_a_look or bool(room.ahead)
+            admission.has_limiters or self._feed.wants_a_look or bool(room.ahead and self._has_unseen_news)
         )
         if looked := job_types.age >= (QUICK_LOOK if is_curious else POLL):
             self._look()
@@ -192,6 +193,7 @@ class Dispatcher:
             room = room.less(self._tenants.fill(room))
         if room.limit > 0 and self._may_find_work():
             claimed = self._take(room)
+            self._has_unseen_news |= self._has_freed_a_row
             has_news, self._has_freed_a_row = has_news or self._has_freed_a_row, False
             if not claimed and has_news and not (looked or self._is_stale) and self._look():
                 claimed = self._take(room)
@@ -207,6 +209,7 @@ class Dispatcher:
         return min(wait, (QUICK_LOOK if self._feed.wants_a_look and room.limit > 0 else POLL) - job_types.age)
 
     def _look(self) -> bool:
+        self._has_unseen_news = False
         if has_work := self.job_types.look():
             self._next_claim = 0
             self.admission.look_for_resumed()
@@ -223,7 +226,7 @@ class Dispatcher:
         free = self._offer.concurrency - in_flight.slots_wanted - self._batches.slots_to_add()
         if results.is_troubled or not batch_ack:
             free -= max(len(results.unwritten) - MOST_UNWRITTEN, 0)
-        return room_for(in_flight.slots, free, ahead)
+        return room_for(in_flight.slots, free, ahead, is_writing=bool(ahead) and results.are_many)
 
     def _may_find_work(self) -> bool:
         if self.admission.has_limiters or time.monotonic() >= self._next_claim:

@@ -30,6 +30,10 @@ from nexjob_core.worker.transactions import Aborted, Transactions
 log = logging.getLogger("nexjob")
 
 SAVE_INTERVAL = 0.25
+PAUSE = 0.0001
+"""Lets the dispatcher have the GIL, so that the store works on the next claim while waiting jobs run."""
+WORTH_A_PAUSE = 100
+"""How many jobs must be waiting for that."""
 SUSPECT_DELAY = 1.0
 """How long a suspect that finds another running is put off for."""
 
@@ -267,8 +271,10 @@ class InFlight:
         self._add_result((run, transition))
         if following is None:
             following = self.slots.free(run) if run.has_slot else None
-            if trips or self.slots.waiting <= self.low_water:
+            if (left := self.slots.waiting) <= self.low_water or trips:
                 self._wake()
+                if left == self.low_water > WORTH_A_PAUSE:
+                    time.sleep(PAUSE)
         return following
 
     def _launch(self, runs: Sequence[Run]) -> None:

@@ -70,7 +70,7 @@ class LogFeed(Feed):
         return [Ready(each.queue, each.name, each.has_tenant) for each in supplies]
 
     def expect(self) -> None:
-        self._has_unseen_news, self._next_watch = True, 0
+        self._has_unseen_news, self._next_watch = True, min(self._next_watch, time.monotonic())
         # With more logs than these, one look costs less than trying each.
         for reader in self._readers.values() if len(self._readers) <= 2 else ():
             reader.expect()

@@ -34,6 +34,7 @@ class Results:
         self.unwritten: deque[Result] = deque()
         self._largest = self._size = LARGEST_WRITE if settings.batch_ack else 1
         self._next_write = 0.0
+        self.writes = 0
         self._backoff = Backoff("Writing results")
         self._maybe_written: set[Run] = set()
 
@@ -46,8 +47,12 @@ class Results:
     def failure(self) -> tuple[str, float] | None:
         return self._backoff.failure
 
+    @property
+    def are_many(self) -> bool:
+        return len(self.unwritten) >= WORTH_A_WRITE
+
     def due_in(self) -> float:
-        is_urgent = not self._settings.batch_ack or len(self.unwritten) >= WORTH_A_WRITE
+        is_urgent = not self._settings.batch_ack or self.are_many
         return 0 if is_urgent and not self.is_troubled else self._next_write - time.monotonic()
 
     def take(self) -> tuple[list[Result], list[Transition]]:
@@ -83,6 +88,7 @@ class Results:
 
     def written(self, results: list[Result], applied: list[bool]) -> None:
         self._backoff.clear()
+        self.writes += 1
         self._size, self._next_write = self._largest, time.monotonic() + LINGER
         if self._maybe_written or not all(applied):
             self._report_refusals(results, applied)

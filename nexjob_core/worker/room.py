@@ -42,10 +42,13 @@ def allowances(jobs: Mapping[str, Job[..., Any]], job_types: JobTypes, paces: Pa
     return {name: count for name, count in ahead.items() if jobs[name].retry.attempts > 1}
 
 
-def room_for(slots: Slots, free: int, ahead: Mapping[str, int]) -> Room:
-    """`free` is below zero by the number of runs that wait."""
+def room_for(slots: Slots, free: int, ahead: Mapping[str, int], *, is_writing: bool) -> Room:
+    """`free` is below zero by the number of runs that wait.
+
+    A few jobs are not worth a commit, unless the worker `is_writing` results anyway.
+    """
     allowance = min(sum(ahead.values()), MOST_AHEAD)
-    if slots.waiting > allowance // 2 or (limit := free + allowance) <= 0:
+    if (slots.waiting > allowance // 2 and not is_writing) or (limit := free + allowance) <= 0:
         return Room()
     # While runs wait, slots are freed all the time, and a job that goes before those runs starts at once.
     next_freed = min(max(slots.count // 2, 1) - slots.urgent, limit)
