@@ -7,6 +7,7 @@ import sqlite3
 import sys
 import time
 import traceback
+from contextlib import ExitStack
 from importlib.metadata import version
 
 import psycopg
@@ -18,6 +19,7 @@ from benchmarks.race import PROJECT, Track
 from benchmarks.topics import KEYS
 from benchmarks.trials.live import LOG_LINE_PREFIX
 from tests.servers.kafka import KafkaServer
+from tests.servers.mysql import MySqlServer
 from tests.servers.postgres import PostgresServer
 from tests.servers.provision import Unavailable
 
@@ -93,9 +95,10 @@ def main():
     with (
         PostgresServer(log_line_prefix=LOG_LINE_PREFIX) as postgres,
         KafkaServer(jvm_options=ROOMY_HEAP) as kafka,
+        ExitStack() as stack,
     ):
         print(describe_setting(postgres), flush=True)
-        track = Track(kafka, postgres, arguments.records)
+        track = Track(kafka, postgres, lambda: stack.enter_context(MySqlServer()), arguments.records)
         results, failed = measure(track, schedule(names, arguments.rounds))
     minutes = (time.monotonic() - began) / 60
     print(f"\n{report.markdown(results, RACE, STORES, AGAINST)}\n\nIt took {minutes:.1f} minutes.")

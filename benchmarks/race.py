@@ -24,9 +24,10 @@ PROJECT = Path(__file__).parents[1]
 class Track:
     """The servers, and the topics that have been filled. `records` is the size that all others follow."""
 
-    def __init__(self, kafka, postgres, records):
+    def __init__(self, kafka, postgres, start_mysql, records):
         self.kafka = kafka
         self.postgres = postgres
+        self.mysql = cache(start_mysql)
         self.records = records
         self.full_topic = cache(partial(topics.fill, kafka))
 
@@ -37,7 +38,7 @@ class Track:
     def heat(self, contestant_class, options, topic, records):
         """Gives a Run whose worker is up, so that its start is not timed."""
         with ExitStack() as stack:
-            database = stack.enter_context(databases.empty(options.get("store"), self.postgres))
+            database = stack.enter_context(databases.empty(options.get("store"), self.postgres, self.mysql))
             url = database.url
             if "delay" in options:
                 url = stack.enter_context(distant(url, options["delay"]))
