@@ -108,7 +108,7 @@ class MySql(Store):
             name, *run = _text(facts)
             found += [(id, name, "succeeded", *run) for id in msgspec.msgpack.decode(entries)]
         for first_id, entries, name in self._rows(SEGMENTS):
-            _, unstarted, started = msgspec.msgpack.decode(entries)
+            unstarted, started = msgspec.msgpack.decode(entries)
             left = [*started, *(id for id, is_left in enumerate(unstarted, first_id) if is_left)]
             found += [(id, name.decode(), "enqueued", None, None, None) for id in left]
         bodies = self._bodies()

@@ -20,7 +20,7 @@ from nexjob_core.store.relational.server.text import decoded
 from nexjob_core.store.relational.transaction import BINARY_COLUMNS, Row
 
 _RESET_CONNECTION = 0x1F
-_BATCH_BYTES = 2**22
+_BATCH_BYTES = 2**20
 _SECONDS_BETWEEN_CHECKS = 10.0
 _STRINGS = range(FIELD_TYPE.TINY_BLOB, FIELD_TYPE.STRING + 1)
 

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -28,14 +29,15 @@ STATEMENTS = Statements(
     ],
 )
 
-_STATEMENT_BYTES = 2**19
+_STATEMENT_BYTES = 2**17
 
 
 def _quoted(value: bytes) -> bytes:
     """A quote is doubled, and not escaped, so that no `sql_mode` can make it end the text."""
-    return b"_binary'" + value.replace(b"\\", b"\\\\").replace(b"'", b"''") + b"'"
+    return b"_binary'%b'" % value.replace(b"\\", b"\\\\").replace(b"'", b"''")
 
 
+@lru_cache(maxsize=1024)  # most are times, which many rows share
 def _real(number: float) -> bytes:
     return b"%.17e" % max(-sys.float_info.max, min(number, sys.float_info.max))
 

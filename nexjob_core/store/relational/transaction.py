@@ -16,7 +16,7 @@ Answer = Callable[[], list[Row]]
 """Gives the rows of a query, and waits for them if they have not come yet."""
 
 BINARY_COLUMNS = frozenset(
-    {"body", "envelope", "message_key", "progress", "digest", "value", "entries", "reports"}
+    {"body", "envelope", "message_key", "progress", "digest", "value", "entries", "order_hashes", "reports"}
 )
 """These are bytes. Any other column that a dialect stores as bytes must be returned as text."""
 

@@ -77,7 +77,7 @@ create table if not exists nexjob_logs (
 create table if not exists nexjob_segments (
     first_id bigint primary key, log bigint not null, shard tinyint not null, stored_at double not null,
     largest_input bigint not null, size smallint not null, running smallint not null, worker varbinary(1020),
-    claim_token bigint, touched_at double, entries blob not null,
+    claim_token bigint, touched_at double, entries blob not null, order_hashes blob,
     index nexjob_segments_by_log (log), index nexjob_segments_by_shard (log, shard), index nexjob_segments_leased (log, worker)
 ) engine InnoDB row_format dynamic;
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from nexjob_core.store.hashes import order_hash_of, scope_of
 from nexjob_core.store.log_layout import Layout, Named
 from nexjob_core.store.relational.log import spilling
-from nexjob_core.store.relational.log.stored import Log, StoredSegment, logs_of, save_logs, save_segments
+from nexjob_core.store.relational.log.stored import Log, StoredSegment, insert_segments, logs_of, save_logs
 from nexjob_core.store.relational.transaction import Transaction, to_json
 
 
@@ -30,7 +30,7 @@ def append(transaction: Transaction, layout: Layout, ids: Sequence[int], fresh: 
         unstarted = bytearray([ids[position] in fresh for position in positions])
         place = (ids[positions[0]], own[job.app, job.name], shard, transaction.now, largest_input)
         appended.append(StoredSegment(*place, None, None, None, order_hashes, unstarted, {}))
-    save_segments(transaction, [segment for segment in appended if segment.size])
+    insert_segments(transaction, appended)
 
 
 def _log_for(named: Named) -> Log:

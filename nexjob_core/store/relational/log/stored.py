@@ -11,10 +11,11 @@ from nexjob_core.store.values import LARGEST_ID
 
 _SEGMENT = "log, shard, stored_at, largest_input, worker, claim_token, touched_at, entries"
 _SUCCESS = "log, segment, stored_at, started_at, finished_at, worker, claim_token, entries"
-COLUMNS = (("segment", f"first_id, {_SEGMENT}"), ("success", f"id, {_SUCCESS}"))
+COLUMNS = (("segment", f"first_id, {_SEGMENT}, order_hashes"), ("success", f"id, {_SUCCESS}"))
 
 _encode = msgspec.msgpack.encode
-_decode_entries = msgspec.msgpack.Decoder(tuple[list[int | None], bytearray, dict[int, float]]).decode
+_decode_entries = msgspec.msgpack.Decoder(tuple[bytearray, dict[int, float]]).decode
+_decode_keys = msgspec.msgpack.Decoder(list[int | None]).decode
 _decode_members = msgspec.msgpack.Decoder(dict[int, int | None]).decode
 
 
@@ -55,6 +56,11 @@ class StoredSegment(Struct, gc=False):
         """The id and order hash of each, in order."""
         waiting = list(compress(zip(count(self.first_id), self.order_hashes), self.unstarted))
         return sorted(waiting + [(id, self.key_of(id)) for id in self.started]) if self.started else waiting
+
+    def row(self) -> Row:
+        """Without `order_hashes`, which are most of its bytes and never change."""
+        *fields, _, unstarted, started = msgspec.structs.astuple(self)
+        return (*fields, _encode((unstarted, started)), unstarted.count(1) + len(started), len(started))
 
     def key_of(self, id: int) -> int | None:
         return self.order_hashes[id - self.first_id]
@@ -120,7 +126,11 @@ def segments(transaction: Transaction, query: str, /, **values: object) -> list[
 
 
 def as_segments(rows: Iterable[Row]) -> list[StoredSegment]:
-    return [StoredSegment(*row[:-1] + _decode_entries(row[-1])) for row in rows]
+    return [StoredSegment(*_fields(row)) for row in rows]
+
+
+def _fields(row: Row) -> Row:
+    return *row[:-2], _decode_keys(row[-1]), *_decode_entries(row[-2])
 
 
 def segments_of_jobs(transaction: Transaction, ids: Collection[int]) -> list[StoredSegment]:
@@ -151,17 +161,18 @@ def _paged(transaction: Transaction, query: str, after: int, **values: object) -
         after = page[-1].first_id
 
 
+def insert_segments(transaction: Transaction, new: Iterable[StoredSegment]) -> None:
+    rows = [(*segment.row(), _encode(segment.order_hashes)) for segment in new if segment.size]
+    transaction.insert("nexjob_segments", f"first_id, {_SEGMENT}, size, running, order_hashes", rows)
+
+
 def save_segments(transaction: Transaction, changed: Iterable[StoredSegment]) -> None:
     """Those that have no entry left are deleted."""
-    rows, emptied = [], []
-    for segment in changed:
-        if size := segment.size:
-            fields = msgspec.structs.astuple(segment)
-            rows.append((*fields[:-3], _encode(fields[-3:]), size, len(segment.started)))
-        else:
-            emptied.append(segment.first_id)
-    transaction.upsert("nexjob_segments", "first_id", f"{_SEGMENT}, size, running", rows)
-    transaction.change("delete_segments", first_ids=emptied)
+    rows = [segment.row() for segment in changed]
+    transaction.upsert(
+        "nexjob_segments", "first_id", f"{_SEGMENT}, size, running", [row for row in rows if row[-2]]
+    )
+    transaction.change("delete_segments", first_ids=[row[0] for row in rows if not row[-2]])
 
 
 # Successes

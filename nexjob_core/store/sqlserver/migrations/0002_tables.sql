@@ -113,7 +113,8 @@ create index nexjob_logs_by_app on nexjob_logs (app);
 create table nexjob_segments (
     first_id bigint not null primary key, log bigint not null, shard smallint not null, stored_at float not null,
     largest_input bigint not null, size bigint not null, running smallint not null, worker varbinary(1020) null,
-    claim_token bigint null, touched_at float null, entries varbinary(max) not null
+    claim_token bigint null, touched_at float null, entries varbinary(max) not null,
+    order_hashes varbinary(max) null
 );
 create index nexjob_segments_by_log on nexjob_segments (log, first_id);
 create index nexjob_segments_by_shard on nexjob_segments (log, shard, first_id);
