@@ -54,7 +54,7 @@ class SqliteJobTransaction(LentTransaction):
         self._opened = ExitStack()
         self._cursors: WeakSet[sqlite3.Cursor] = WeakSet()
         self._connection = self._opened.enter_context(database.write()).connection
-        self._is_writers = database.is_writer_lent = True
+        self._is_writers = database.turns.is_lent = True
 
     def orm_connection(self, *, asynchronous: bool) -> Any:
         lent = _OrmLent(self, self.guard)

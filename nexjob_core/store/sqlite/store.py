@@ -9,13 +9,15 @@ from nexjob_core.errors import OutdatedSchema
 from nexjob_core.store.clock import Clock
 from nexjob_core.store.protocol import Listener
 from nexjob_core.store.relational import schema
+from nexjob_core.store.relational.listener import PollingListener, notify_in_process
 from nexjob_core.store.relational.store import RelationalStore
 from nexjob_core.store.relational.transaction import Transaction
 from nexjob_core.store.sql import read_migrations
-from nexjob_core.store.sqlite import listener
 from nexjob_core.store.sqlite.database import Database, path_of
 from nexjob_core.store.sqlite.lent import SqliteJobTransaction
 from nexjob_core.store.sqlite.transaction import STATEMENTS
+
+POLL = 0.05
 
 
 class SqliteStore(RelationalStore):
@@ -58,10 +60,11 @@ class SqliteStore(RelationalStore):
         return SqliteJobTransaction(self._database, self.announce)
 
     def notify(self, app: str) -> None:
-        listener.notify(self._database, app)
+        notify_in_process((self._database.path or self, app))  # so store objects on one file hear each other
 
     def listen(self, app: str) -> Listener:
-        return listener.SqliteListener(self._database, app)
+        """Any commit to the file counts as a notification."""
+        return PollingListener(self._database.data_version, POLL, (self._database.path or self, app))
 
     def evict(self, session: str) -> None:
         """Only a process itself can give up its lock on the file."""

@@ -10,6 +10,7 @@ from typing import Any
 from nexjob_core.store.clock import Clock
 from nexjob_core.store.notifier import Notifier
 from nexjob_core.store.protocol import Listener
+from nexjob_core.store.relational.listener import PollingListener
 from nexjob_core.store.relational.server import wakeups
 from nexjob_core.store.relational.server.connections import IDLE_SECONDS, Connection, ConnectionLost, Pool
 from nexjob_core.store.relational.server.transaction import Send, ServerTransaction
@@ -89,7 +90,7 @@ class ServerStore(RelationalStore):
         self._notifier.notify(app)
 
     def listen(self, app: str) -> Listener:
-        return wakeups.PollingListener(self, app)
+        return PollingListener(lambda: wakeups.count(self, app), wakeups.POLL)
 
     def close(self) -> None:
         for pool in (self._pool, self._reserved, self._for_jobs):

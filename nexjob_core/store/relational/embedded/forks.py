@@ -1,6 +1,6 @@
-"""Keeps SQLite's connections from crossing a fork.
+"""Keeps a file's connections from crossing a fork.
 
-SQLite remembers a file's locks for the whole process, and a child inherits that memory but not the locks.
+A driver remembers a file's locks for the whole process, and a child inherits that memory but not the locks.
 Even a connection that the child opens afresh then believes that it has them, and other processes delete the
 log that it is writing to. So every connection is closed before a fork, and opened again when it is next used.
 """
