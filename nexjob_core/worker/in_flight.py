@@ -254,7 +254,7 @@ class InFlight:
         while following is not None and not self._may_start():  # in a loop, since a thousand may be waiting
             following = self._after(following, following.requeue())
         if following is not None:
-            self._launch([following])
+            self._start(following)
 
     def _after(self, run: Run, transition: Transition) -> Run | None:
         trips = (
@@ -279,13 +279,16 @@ class InFlight:
 
     def _launch(self, runs: Sequence[Run]) -> None:
         for run in runs:
-            if not self._may_start():
+            if self._may_start():
+                self._start(run)
+            else:
                 self.decline(run)
-                continue
-            job, run.began = run.job, time.monotonic()
-            if job.timeout is not None:
-                self.timeouts.allow(run, job.timeout)
-            (self.coroutines if job.runs_on_loop else self._threads).start(run)
+
+    def _start(self, run: Run) -> None:
+        job, run.began = run.job, time.monotonic()
+        if job.timeout is not None:
+            self.timeouts.allow(run, job.timeout)
+        (self.coroutines if job.runs_on_loop else self._threads).start(run)
 
     def _set_aside(self, runs: list[Run]) -> set[Run]:
         """Ends the runs that are not to start, and returns them."""

@@ -54,7 +54,12 @@ class Pace:
     def ahead(self, now: float, horizon: float = HORIZON) -> int:
         """How many jobs are likely to start within the horizon."""
         self._forget(now)
-        return min(int(self._finished * horizon / _MEMORY), MOST_AHEAD)
+        span = _MEMORY
+        # As a burst begins, its first jobs are all that it has to go by. With one slot, rows are never
+        # claimed ahead, and such an early lead would crowd them out.
+        if self._recent and self._concurrency > 1:
+            span = min(now - self._recent[0][0] + (self._duration or 0) + HORIZON, _MEMORY)
+        return min(int(self._finished * horizon / span), MOST_AHEAD)
 
     def _forget(self, now: float) -> None:
         while self._recent and self._recent[0][0] < now - _MEMORY:
