@@ -70,6 +70,9 @@ class Leased(Struct, array_like=True):
 Entry = tuple[int, int | None, Segment]
 """A job's id, its order hash and its segment."""
 
+Input = tuple[bytes | None, bytes | None, bytes | None]
+"""A job's body, envelope and key."""
+
 
 class Recorded(Struct):
     applied: list[bool]
@@ -80,8 +83,8 @@ class Recorded(Struct):
     freed: list[int]
     """The watched keys that have no rows any more."""
     started_at: float
-    inputs: tuple[list[bytes | None], list[bytes | None], list[bytes | None]]
-    """The bodies, envelopes and keys of the entries that were started, in order of id."""
+    inputs: list[Input]
+    """Those of the entries that were started, in order of id."""
 
 
 class LogStore(SqlStore, Protocol):

@@ -209,7 +209,7 @@ class LogFeed(Feed):
         started = (
             [] if recorded.is_stale else [id for id, _, each in to_start if each.claim_token not in lost]
         )
-        inputs = dict(zip(sorted(started), zip(*recorded.inputs, strict=True), strict=True))
+        inputs = dict(zip(sorted(started), recorded.inputs, strict=True))
         now, claims = time.monotonic(), list[Claim]()
         for reader in self._readers.values():
             if recorded.is_stale:

@@ -5,7 +5,7 @@ import time
 from collections import deque
 
 from nexjob_core.store import Claim, Grant, Origin
-from nexjob_core.store.log_protocol import SHARDS, Entry, LogStore, Supply
+from nexjob_core.store.log_protocol import SHARDS, Entry, Input, LogStore, Supply
 from nexjob_core.worker.pace import MOST_BYTES, Pace
 from nexjob_core.worker.window import Window
 
@@ -19,9 +19,6 @@ LARGEST_WINDOW = 100_000
 BRISK = 5000
 """While this many entries start in a second, a full window will soon have room."""
 _ALL_SHARDS = frozenset(range(SHARDS))
-
-Input = tuple[bytes | None, bytes | None, bytes | None]
-"""A job's body, envelope and key."""
 
 
 class LogReader:

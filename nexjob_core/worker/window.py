@@ -3,10 +3,12 @@
 import math
 from collections import Counter, deque
 from collections.abc import Collection, Iterable
-from heapq import heapify, heappop, heappush
 from itertools import count
+from operator import itemgetter
 
 from nexjob_core.store.log_protocol import Entry, Leased, Segment
+
+_BY_ID = itemgetter(0)
 
 
 class Window:
@@ -19,7 +21,7 @@ class Window:
 
     def __init__(self) -> None:
         self.runnable: list[Entry] = []
-        """A heap, so that the oldest goes first. That is also the key that has fallen furthest behind."""
+        """They are sorted as some are taken, which costs less than keeping a heap."""
         self.started: dict[int, Entry] = {}
         self.blocked: dict[int, float] = {}
         """When each blocked key last got on."""
@@ -55,7 +57,7 @@ class Window:
                 if bit == "0":
                     continue
                 if key is None or key not in behind:
-                    heappush(runnable, (id, key, segment))
+                    runnable.append((id, key, segment))
                     if key is not None:
                         behind[key] = None
                 elif (queue := behind[key]) is None:
@@ -65,10 +67,11 @@ class Window:
 
     def take(self, most: int, per_key: int = 1, max_bytes: float = math.inf) -> list[Entry]:
         """Starts heads, and with any room that is left, the entries directly behind them."""
-        runnable, taken = self.runnable, []
-        for _ in range(min(most, len(runnable))):
-            taken.append(entry := heappop(runnable))
+        taken = self._oldest(most)
+        for number, entry in enumerate(taken, 1):
             if (max_bytes := max_bytes - entry[2].largest_input) <= 0:
+                self.runnable += taken[number:]
+                del taken[number:]
                 break
         for head in taken.copy() if per_key > 1 else ():
             if (key := head[1]) is None or not (queue := self._behind[key]):
@@ -94,7 +97,7 @@ class Window:
                     self._queue_of(key).appendleft(entry)
                     continue
                 del self._started_together[key]
-            heappush(self.runnable, entry)
+            self.runnable.append(entry)
 
     def succeed(self, id: int) -> bool:
         """Lets the entry's key go on. It returns False if the job is no longer an entry of this window."""
@@ -128,7 +131,7 @@ class Window:
         return self._taken_out(spilled)
 
     def spill_runnable(self, most: int, now: float) -> list[Entry]:
-        spilled = [heappop(self.runnable) for _ in range(min(most, len(self.runnable)))]
+        spilled = self._oldest(most)
         self.blocked.update({key: now for _, key, _ in spilled if key is not None})
         return self._taken_out(spilled)
 
@@ -146,7 +149,6 @@ class Window:
         spilled = self.spill_started([id for id, entry in self.started.items() if entry[1] == key], now)
         if heads := [entry for entry in self.runnable if entry[1] == key]:
             self.runnable.remove(heads[0])
-            heapify(self.runnable)
         self.blocked[key] = -math.inf
         return spilled + self._taken_out(heads) + self.spill_blocked(most, -math.inf)
 
@@ -177,13 +179,21 @@ class Window:
                     self.blocked.pop(key, None)
                     self._started_together.pop(key, None)
         self.runnable[:] = [entry for entry in self.runnable if entry[2].shard not in shards]
-        heapify(self.runnable)
         for shard in shards:
             del self.sizes[shard], self.leases[shard]
 
+    def _oldest(self, most: int) -> list[Entry]:
+        """Takes out the runnable entries whose keys have fallen furthest behind."""
+        if most <= 0:
+            return []
+        self.runnable.sort(key=_BY_ID)
+        oldest = self.runnable[:most]
+        del self.runnable[:most]
+        return oldest
+
     def _advance(self, key: int) -> None:
         if queue := self._behind[key]:
-            heappush(self.runnable, queue.popleft())
+            self.runnable.append(queue.popleft())
         else:
             del self._behind[key]
 

@@ -75,7 +75,7 @@ def start(store, window, most=10**5, per_key=1, guards=None):
         return recorded
     return [
         Claim(id, each.claim_token, QUEUE, NAME, 1, key, "orders", *input, origin=origin)
-        for (id, key, each), *input in zip(sorted(entries, key=lambda e: e[0]), *recorded.inputs, strict=True)
+        for (id, key, each), input in zip(sorted(entries, key=lambda e: e[0]), recorded.inputs, strict=True)
         for origin in [Origin(0, each.first_id, recorded.started_at)]
     ]
 

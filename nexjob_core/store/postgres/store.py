@@ -214,14 +214,14 @@ class PostgresStore:
         lost: set[int] = set()
         while True:
             write = Write(transitions, to_start, to_spill, lost)
-            (written,) = self._rows(*write.call(self.clock.offset, guards, watched))
-            newly_lost, stale_guard, _, _, _, freed, started_at, bodies, envelopes, keys = written
+            written, *started = self._rows(*write.call(self.clock.offset, guards, watched))
+            newly_lost, stale_guard, _, _, _, freed, started_at, *_ = written
             if newly_lost is None:
                 break
             lost.update(newly_lost)
         refused = self._on_written(write, written)
         applied = [each.id not in refused for each in transitions] if refused else [True] * len(transitions)
-        inputs = (bodies or [], envelopes or [], keys or [])
+        inputs = [row[-3:] for row in started]
         return Recorded(applied, lost, stale_guard is not None, freed or [], started_at or 0.0, inputs)
 
     def verify(self) -> list[str]:

@@ -304,8 +304,7 @@ class RelationalStore(ABC):
                 freed = set(watched) - with_rows(transaction, watched)
                 inputs, now = transaction.ask("entry_inputs", ids=started), transaction.now
             self._memory.keep(segments.values())
-            bodies, envelopes, keys = ([row[column] for row in inputs()] for column in range(3))
-            return Recorded(applied, lost, not may_start, list(freed), now, (bodies, envelopes, keys))
+            return Recorded(applied, lost, not may_start, list(freed), now, inputs())
 
         if remembered := self._memory.take(first_ids):
             with suppress(Conflict):

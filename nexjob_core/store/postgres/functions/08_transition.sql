@@ -103,13 +103,14 @@ end $$;
 
 -- Records results, stores their follow-ups and starts entries. Segments and transitions come in order of id.
 -- If a lease has been `lost`, it changes nothing. If a guard is `stale`, it starts nothing.
--- It returns the ids of the transitions that it refused, the lowest claim order that it may have enqueued, the apps
--- of the finished jobs' children, the `watched` keys that have no rows now, and the started entries' inputs by id.
+-- Its first row has the ids of the transitions that it refused, the lowest claim order that it may have enqueued, the
+-- apps of the finished jobs' children, and the `watched` keys that have no rows now. The started entries follow by id.
 create or replace function nexjob_store.write(
     changes nexjob_store.log_changes, transitions nexjob_store.transitions, follow_ups nexjob_store.new_jobs,
-    their_bodies bytea, discards nexjob_store.discards, guards jsonb, watched bigint[], skew double precision,
-    out lost bigint[], out stale text, out refused bigint[], out first_order bigint, out child_apps text[],
-    out freed bigint[], out started_at double precision, out bodies bytea[], out envelopes bytea[], out keys bytea[]
+    their_bodies bytea, discards nexjob_store.discards, guards jsonb, watched bigint[], skew double precision
+) returns table (
+    lost bigint[], stale text, refused bigint[], first_order bigint, child_apps text[], freed bigint[],
+    started_at double precision, its_body bytea, its_envelope bytea, its_key bytea
 ) language plpgsql as $$
 declare
     now timestamptz := nexjob_store.now(skew);
@@ -129,6 +130,7 @@ begin
     if changes.first_id is not null then
         lost := nexjob_store.lock_segments(changes);
         if lost is not null then
+            return next;
             return;
         end if;
         if changes.to_spill is not null then
@@ -144,11 +146,7 @@ begin
             stale := (select key from nexjob_store.stale_guards(guards) limit 1);
         end if;
         counted := nexjob_store.change_segments(changes, stale is null, now);
-        if changes.to_start is not null and stale is null then
-            select nexjob_store.epoch(now), array_agg(body), array_agg(envelope), array_agg(key)
-            into started_at, bodies, envelopes, keys
-            from (select * from nexjob_store.inputs where id = any (changes.to_start) order by id) input;
-        end if;
+        started_at := nexjob_store.epoch(now);
     end if;
 
     if transitions.id is not null then
@@ -196,6 +194,13 @@ begin
             select key from unnest(watched) key
             where (select true from nexjob_store.order_keys where order_hash = key) is null
         );
+    end if;
+    return next;
+    if changes.to_start is not null and stale is null then
+        return query
+        select null::bigint[], null, null::bigint[], null::bigint, null::text[], null::bigint[], null::float8,
+            body, envelope, key
+        from nexjob_store.inputs where id = any (changes.to_start) order by id;
     end if;
 end $$;
 
