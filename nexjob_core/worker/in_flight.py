@@ -203,7 +203,8 @@ class InFlight:
             if isinstance(transaction, Aborted):
                 self._commit(run, transaction, transition)
             else:
-                self._transactions.end(lambda: self._commit(run, transaction, transition))
+                is_own_thread = run.thread == threading.get_ident()
+                self._transactions.end(lambda: self._commit(run, transaction, transition), here=is_own_thread)
         elif run.again:
             run.stop, run.saw_stop = None if run.stop is Stop.TIMEOUT else run.stop, False
             run.awaiting = False

@@ -72,8 +72,8 @@ class Transactions:
     async def off_the_loop(self, begin: Callable[[], JobTransaction]) -> JobTransaction:
         return await asyncio.wrap_future(self._beginning.submit(begin))
 
-    def end(self, ending: Callable[[], None]) -> None:
-        """`ending` commits or rolls back a transaction."""
+    def end(self, ending: Callable[[], None], *, here: bool = False) -> None:
+        """`ending` commits or rolls back a transaction. With `here`, the caller's thread waits for it."""
 
         def end_and_make_room() -> None:
             try:
@@ -82,7 +82,7 @@ class Transactions:
                 assert self._room is not None
                 self._room.release()
 
-        self._ending.submit(end_and_make_room)
+        end_and_make_room() if here else self._ending.submit(end_and_make_room)
 
     def _begin(self, store: SqlStore, is_wanted: Callable[[], bool]) -> JobTransaction:
         while True:

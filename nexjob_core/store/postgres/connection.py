@@ -55,7 +55,7 @@ class Connection(Watched):
         """Runs several in one round trip and one transaction. An error skips those after it."""
         pgconn, requests = self.pgconn, [self._request(*call) for call in calls]
 
-        def exchange() -> abc.PQGen[list[PGresult]]:
+        def exchange() -> "abc.PQGen[list[PGresult]]":
             yield from generators.send(pgconn)
             results: list[PGresult] = []
             while not results or results[-1].status != ExecStatus.PIPELINE_SYNC:

@@ -9,9 +9,9 @@ language sql as $$ select clock_timestamp() + skew * interval '1 second' $$;
 create or replace function nexjob_store.epoch(at timestamptz) returns double precision
 language sql stable as $$ select date_part('epoch', at) $$;
 
--- Which of a counter's rows this session adds to.
+-- Which of a counter's rows this session adds to. There are more than a worker has transactions, which would queue.
 create or replace function nexjob_store.stripe() returns integer
-language sql stable as $$ select pg_backend_pid() % 8 $$;
+language sql stable as $$ select pg_backend_pid() % 16 $$;
 
 create or replace function nexjob_store.end_of_ids() returns bigint
 language sql immutable as $$ select 1::bigint << 62 $$;
