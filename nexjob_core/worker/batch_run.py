@@ -19,7 +19,8 @@ from nexjob_core.telemetry.counts import count_transitions
 from nexjob_core.telemetry.trace import Trace, shared
 from nexjob_core.worker.error_reports import describe
 from nexjob_core.worker.failures import asked_wait
-from nexjob_core.worker.run import Run, RunEnvironment, Stop
+from nexjob_core.worker.run import Run, RunEnvironment
+from nexjob_core.worker.run_context import Stop
 
 FAILURES_FOR_A_BREAKER = 2
 """Once this many jobs in a row have failed alone, the breaker counts a failure of the dependency."""

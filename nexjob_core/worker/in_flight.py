@@ -20,7 +20,8 @@ from nexjob_core.worker.batch_run import BatchRun
 from nexjob_core.worker.child_processes import Processes
 from nexjob_core.worker.followers import Followers
 from nexjob_core.worker.results import Result
-from nexjob_core.worker.run import Run, RunEnvironment, Stop
+from nexjob_core.worker.run import Run, RunEnvironment
+from nexjob_core.worker.run_context import Stop
 from nexjob_core.worker.runners import Coroutines, Threads
 from nexjob_core.worker.slots import Slots, core_count
 from nexjob_core.worker.suspects import Suspects

@@ -1,15 +1,12 @@
 """One attempt at one job: calls the handler, and turns its outcome into a transition."""
 
-import asyncio
 import logging
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextvars import Context, copy_context
 from dataclasses import dataclass, field
-from enum import Enum, auto
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -33,28 +30,17 @@ from nexjob_core.telemetry.counts import count_transitions
 from nexjob_core.telemetry.trace import traced
 from nexjob_core.worker.error_reports import describe
 from nexjob_core.worker.failures import add_consequences, asked_wait, counts_for_breaker, log_refund, put_off
+from nexjob_core.worker.lending import LendingRun
 from nexjob_core.worker.log_capture import LogTail
 from nexjob_core.worker.middleware import Middleware
 from nexjob_core.worker.refunds import MOST_REFUNDS, Refunds, is_store_error
-from nexjob_core.worker.run_context import RunContext
-from nexjob_core.worker.transactions import Aborted, Transactions
-
-if TYPE_CHECKING:
-    from nexjob_core.worker.orm.sessions import Factory, JobSession
+from nexjob_core.worker.run_context import Stop
+from nexjob_core.worker.transactions import Transactions
 
 log = logging.getLogger("nexjob")
 
 LEAST_COUNTED = 60.0
 """Each time that a job is put off counts as at least this long, which bounds how often it can be."""
-
-
-class Stop(Enum):
-    """Why a handler is told to stop."""
-
-    REQUEUE = auto()
-    """The worker is shutting down, or has lost the job."""
-    TIMEOUT = auto()
-    CANCEL = auto()
 
 
 # On Python 3.11, looking up a member costs as much as a call.
@@ -75,21 +61,13 @@ class RunEnvironment:
     """The context that the worker started in. A run's own is empty."""
 
 
-class Run(RunContext):
+class Run(LendingRun):
     # These defaults are on the class because most runs never change them, which saves setting them each time.
-    task: "asyncio.Task[None] | None" = None
     awaiting = False
     thread: int | None = None
     """The thread that its handler is running on, unless that is the event loop's."""
-    stop: Stop | None = None
     saw_stop = False
     """Whether the handler learnt that it should stop, and so may have left its work undone."""
-    open_transaction: JobTransaction | None = None
-    beginning: "threading.Lock | None" = None
-    """Set once the handler has asked for a transaction. It lets only one of its tasks begin one."""
-    orm: "JobSession | None" = None
-    uncommitted = False
-    """True from when its transaction opens until it has committed or rolled back."""
     written = False
     """Whether its own transaction has already recorded its outcome."""
     committed: Sequence[Transition] = ()
@@ -105,8 +83,6 @@ class Run(RunContext):
     """The transitions of a batch's other jobs, which must be written along with its own."""
     position = 0
     """Its place in its batch."""
-    _over = False
-    _awaits_transaction = False
     _ending: JobTransaction | None = None
     """Its transaction, while that is being committed."""
     _follow_ups: list[NewJob] | None = None
@@ -187,50 +163,6 @@ class Run(RunContext):
         key = self.claim.key if key is None else key
         self.follow_with(self.job.client.publication(destination, body, key, headers, properties))
 
-    def transaction(self) -> Any:
-        if self.task is not None:
-            raise NexJobError("In a coroutine, use: await current_job().atransaction()")
-        return self._begun().connection(asynchronous=False)
-
-    async def atransaction(self) -> Any:
-        begun = self.open_transaction or await self._transactions.off_the_loop(self._begun)
-        return begun.connection(asynchronous=True)
-
-    def session(self, factory: "Factory | None" = None) -> Any:
-        from nexjob_core.worker.orm.sessions import JobSession
-
-        if self.task is not None:
-            raise NexJobError("In a coroutine, use: await current_job().asession()")
-        begun = self._begun("session()")
-        if self.orm is None:
-            orm = JobSession(begun, factory)
-            orm.open(self._transactions.identity)
-            self.orm = orm
-        return self.orm.session_from(factory, asynchronous=False)
-
-    async def asession(self, factory: "Factory | None" = None) -> Any:
-        from nexjob_core.worker.orm.async_sessions import AsyncJobSession
-
-        begun = self.open_transaction or await self._transactions.off_the_loop(
-            lambda: self._begun("asession()")
-        )
-        if self.orm is None:
-            orm = AsyncJobSession(begun, factory)
-            await orm.aopen(self._transactions.identity)
-            # Meanwhile the job may have ended, or another of its tasks made the session.
-            if self.orm is None and self.open_transaction is begun and not self._over:
-                self.orm = orm
-            else:
-                orm.close()
-        if self.orm is None:
-            raise self._has_ended()
-        return self.orm.session_from(factory, asynchronous=True)
-
-    @property
-    def may_commit(self) -> bool:
-        """Whether the call's work will stand, if its handler returns."""
-        return self.stop is None or self.stop is Stop.REQUEUE
-
     def end_transaction(self, transaction: JobTransaction, transition: Transition) -> Transition:
         """Returns the transition left to write.
 
@@ -243,12 +175,6 @@ class Run(RunContext):
             self._ending = None
             self.end_span(transition)
         return transition
-
-    def wrap_transaction(self, wrap: Callable[[JobTransaction], JobTransaction]) -> None:
-        """Lets a library that writes in the open transaction take part in ending it."""
-        with self._transactions.lock:
-            if self.open_transaction is not None and not isinstance(self.open_transaction, Aborted):
-                self.open_transaction = wrap(self.open_transaction)
 
     @property
     def middleware(self) -> Middleware:
@@ -425,14 +351,6 @@ class Run(RunContext):
         running_job.set(None)
         return error
 
-    def _flushed(self, error: BaseException | None) -> BaseException | None:
-        try:
-            if error is None and self.orm is not None and self.may_commit:
-                self.orm.flush()
-        except BaseException as raised:
-            return raised
-        return error
-
     def _timeout(self) -> TimeoutError:
         return TimeoutError(f"The job ran for more than its timeout of {self.job.timeout:g} s.")
 
@@ -451,44 +369,6 @@ class Run(RunContext):
         if self._environment.transactions is None:
             raise NexJobError("A job with process=True cannot use a transaction. Write in a follow-up job.")
         return self._environment.transactions
-
-    def _begun(self, feature: str = "transaction()") -> JobTransaction:
-        """Begins the job's transaction once.
-
-        The job may end, or another of its tasks begin one, while this waits.
-        """
-        transactions = self._transactions
-        if self.job.run_ahead:
-            raise NexJobError(
-                f"{self.name} has run_ahead=True, so it cannot have a transaction: the next job would "
-                "start before it had committed. Remove run_ahead, or use a connection of your own."
-            )
-        with transactions.lock:
-            beginning = self.beginning = self.beginning or threading.Lock()
-        with beginning:
-            if self.stop in (Stop.TIMEOUT, Stop.CANCEL) and self.open_transaction is None:
-                raise NexJobError(
-                    f"Job {self.id} has been told to stop, so nothing that it writes can commit."
-                )
-            if self.open_transaction is None and not self._over:
-                self._awaits_transaction = True
-                try:
-                    begun = transactions.begin(feature, lambda: self.stop is None and not self._over)
-                except Exception as error:
-                    self._awaits_transaction = is_store_error(error)
-                    raise
-                self._awaits_transaction = False
-                with transactions.lock:
-                    if self._over:
-                        transactions.end(begun.rollback)
-                    else:
-                        self.open_transaction, self.uncommitted = begun, True
-        if self.open_transaction is None or self._over:
-            raise self._has_ended()
-        return self.open_transaction
-
-    def _has_ended(self) -> Exception:
-        return NexJobError(f"Job {self.id} has already ended, and so has its transaction.")
 
     def _lost(self) -> Exception:
         return Conflict(f"This worker no longer holds job {self.id}.")

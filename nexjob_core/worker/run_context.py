@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from contextlib import suppress
 from contextvars import Context
+from enum import Enum, auto
 from typing import TYPE_CHECKING, Any
 
 from nexjob_core.jobs.context import JobContext, current_trace
@@ -19,13 +20,25 @@ if TYPE_CHECKING:
     from nexjob_core.telemetry.spans import RunSpan, Tracer
 
 
+class Stop(Enum):
+    """Why a handler is told to stop."""
+
+    REQUEUE = auto()
+    """The worker is shutting down, or has lost the job."""
+    TIMEOUT = auto()
+    CANCEL = auto()
+
+
 class RunContext(JobContext):
     job: Job[..., Any]
+    stop: Stop | None = None
     canary = False
     dependency_failed: bool | None = None
     """For the queue's breaker. None if the attempt says nothing either way."""
     span: "RunSpan | None" = None
     sentry_scope: "Scope | None" = None
+    _over = False
+    """Whether its handler has returned."""
     _body: bytes | None = None
     _envelope: Envelope | None = None
     """Set once it has been decoded. Unwrapping changes it, since a wrapper may contain the headers."""

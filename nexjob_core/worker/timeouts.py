@@ -9,7 +9,8 @@ from collections.abc import Callable
 
 from nexjob_core.support.loop import Loop
 from nexjob_core.telemetry.logs import job_attributes
-from nexjob_core.worker.run import Run, Stop
+from nexjob_core.worker.run import Run
+from nexjob_core.worker.run_context import Stop
 
 log = logging.getLogger("nexjob")
 
