@@ -115,6 +115,8 @@ class Threads:
         self._processes = processes
         self._queue: SimpleQueue[Run | None] = SimpleQueue()
         self._busy: set[Run] = set()
+        self._committing: set[int] = set()
+        """The threads whose handlers have returned, and that are not free until a transaction has ended."""
         self._handed_on: dict[int, Run | None] = {}
         """For each thread that is ending a run: the next that it is to take, once it has one."""
         self._threads = 0
@@ -125,12 +127,13 @@ class Threads:
         # The thread that has just freed the slot goes on with it, which saves waking another.
         if self._handed_on.get(thread := threading.get_ident(), run) is None:
             self._handed_on[thread] = run
+            self._committing.discard(thread)
         else:
             self._queue.put(run)
-        if self._threads >= len(self._busy):
+        if self._threads >= len(self._busy) + len(self._committing):
             return
         with self._growing:
-            while self._threads < len(self._busy):
+            while self._threads < len(self._busy) + len(self._committing):
                 threading.Thread(target=self._serve, name=f"nexjob: job {self._threads}", daemon=True).start()
                 self._threads += 1
 
@@ -139,7 +142,16 @@ class Threads:
             self._queue.put(None)
 
     def _serve(self) -> None:
-        thread, pid = threading.get_ident(), os.getpid()
+        try:
+            self._take_runs(thread := threading.get_ident(), os.getpid())
+        except Exception:
+            self._committing.discard(thread)
+            self._handed_on.pop(thread, None)
+            with self._growing:  # so that the next run starts a thread in its place
+                self._threads -= 1
+            raise
+
+    def _take_runs(self, thread: int, pid: int) -> None:
         while run := self._handed_on.pop(thread, None) or self._queue.get():
             context, run.thread = Context(), thread
             # Under Django's tests, a child would set Django up afresh, on the real database and store.
@@ -147,6 +159,8 @@ class Threads:
                 result: Transition | Awaitable[Any] = context.run(self._processes.run, run)
             else:
                 result = context.run(_call, run, pid)
+            if run.beginning is not None:
+                self._committing.add(thread)
             self._busy.discard(run)
             if isinstance(result, Transition):
                 self._handed_on[thread] = None
@@ -154,6 +168,8 @@ class Threads:
             else:
                 run.thread = None
                 self._coroutines.finish(run, result, context)
+            if self._committing:
+                self._committing.discard(thread)
             del run, result, context  # an idle thread must not keep a body alive
 
 

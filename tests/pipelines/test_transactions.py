@@ -2,6 +2,7 @@ import asyncio
 import os
 import time
 
+import psycopg
 import pytest
 
 from nexjob_core import NexJobError, Retry, State, current_job
@@ -188,3 +189,26 @@ def test_a_handler_that_deallocates_all_statements_harms_no_job(make_app, postgr
     app.enqueue_many([reset.using(order_key="one").prepare()] * 3)
     with app.running():
         wait_for_counts(app, succeeded=3)
+
+
+def test_a_commit_that_waits_holds_up_no_other_job(make_app, postgres_url):
+    app = make_app(postgres_url)
+
+    @app.job
+    def save():
+        current_job().transaction().execute("insert into seats values (1)")
+
+    @app.job
+    def other(): ...
+
+    with psycopg.connect(postgres_url) as rival, app.running():
+        rival.execute("create table seats (id int unique deferrable initially deferred)")
+        rival.commit()
+        rival.execute("insert into seats values (1)")
+        saving = save.enqueue()
+        try:
+            wait_until(lambda: rival.execute("select from pg_locks where not granted").rowcount)
+            assert other.enqueue().wait(8) == "succeeded"
+        finally:
+            rival.rollback()
+        assert saving.wait(30) == "succeeded"
