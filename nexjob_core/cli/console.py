@@ -8,9 +8,9 @@ from collections import deque
 from contextlib import nullcontext, suppress
 from typing import Any, TextIO, cast
 
-FLOOD = 50
-"""After so many lines in a hundredth of a second, it gathers lines for `GATHERING` seconds."""
-GATHERING = 0.05
+FLOOD = 500
+"""A flood is this many lines in one `PERIOD` of seconds, and ends with a period that has fewer."""
+PERIOD = 0.1
 MOST_GATHERED = 32
 _WHOLE_WRITE = 4096
 """A pipe may mix a longer write with that of another process."""
@@ -24,11 +24,9 @@ class Console(logging.Handler):
 
     def __init__(self) -> None:
         super().__init__()
-        self._pid = os.getpid()
-        self._lines: deque[str] = deque()
-        self._writing = threading.RLock()
-        self._tick = self._lines_in_tick = 0
-        self._is_gathering = False
+        self._start_afresh(may_gather=True)
+        # A forked child must not write its parent's lines, and may exit without flushing its own.
+        os.register_at_fork(after_in_child=lambda: self._start_afresh(may_gather=False))
 
     @property
     def stream(self) -> TextIO:
@@ -46,11 +44,8 @@ class Console(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            line = self.format(record) + "\n"
-            if record.process != self._pid:  # a forked child has a copy of our lines, and not our timer
-                self.stream.write(line)
-                return
-            self._lines.append(line)
+            self._lines.append(self.format(record) + "\n")
+            self._lines_in_period += 1
             if not self._is_gathering:
                 self._write_lines()
                 self._watch_for_flood(record.created)
@@ -60,9 +55,14 @@ class Console(logging.Handler):
             self.handleError(record)
 
     def flush(self) -> None:
-        if os.getpid() == self._pid:
-            with suppress(OSError, ValueError):  # stderr has been closed
-                self._write_lines()
+        with suppress(OSError, ValueError):  # stderr has been closed
+            self._write_lines()
+
+    def _start_afresh(self, *, may_gather: bool) -> None:
+        self._lines: deque[str] = deque()
+        self._writing = threading.RLock()
+        self._period = self._lines_in_period = 0
+        self._may_gather, self._is_gathering = may_gather, False
 
     def _write_lines(self) -> None:
         with self._writing:
@@ -80,16 +80,23 @@ class Console(logging.Handler):
                 self.stream.write(text)
 
     def _watch_for_flood(self, now: float) -> None:
-        if (tick := int(now * 100)) != self._tick:
-            self._tick, self._lines_in_tick = tick, 0
-        self._lines_in_tick += 1
-        if self._lines_in_tick == FLOOD:
-            self._is_gathering = True
-            try:
-                threading.Timer(GATHERING, self._stop_gathering).start()
-            except RuntimeError:  # the interpreter is exiting
-                self._is_gathering = False
+        if (period := int(now / PERIOD)) != self._period:
+            self._period, self._lines_in_period = period, 1
+        if self._lines_in_period >= FLOOD and self._may_gather:
+            self._gather()
 
-    def _stop_gathering(self) -> None:
-        self._is_gathering = False
+    def _gather(self) -> None:
+        self._is_gathering, self._lines_in_period = True, 0
+        timer = threading.Timer(PERIOD, self._end_period)
+        timer.daemon = True  # `logging` flushes its handlers at exit
+        try:
+            timer.start()
+        except RuntimeError:  # the interpreter is exiting
+            self._is_gathering = False
+
+    def _end_period(self) -> None:
+        if self._lines_in_period >= FLOOD:
+            self._gather()
+        else:
+            self._is_gathering, self._lines_in_period = False, 0
         self.flush()

@@ -28,7 +28,7 @@ class Logged:
     def __init__(self):
         self.stderr, self.handler = Stderr(), console.Console()
 
-    def log(self, *lines, level=logging.INFO, at=1000.0):
+    def log(self, *lines, level=logging.INFO, at=1000.05):
         for line in lines:
             self.handler.handle(logging.makeLogRecord({"msg": line, "levelno": level, "created": at}))
 
@@ -54,7 +54,7 @@ def stays_flooded(monkeypatch):
 
 
 def test_below_a_flood_each_line_is_written_before_the_call_returns(logged):
-    for number in range(500):
+    for number in range(2000):
         logged.log(f"line {number}", at=1000 + number / 4000)
         assert logged.stderr.writes[-1] == f"line {number}\n"
 
@@ -78,6 +78,8 @@ def test_the_end_of_a_flood_is_written_with_no_further_line(logged):
     logged.flood()
     logged.log("last")
     wait_until(lambda: logged.lines == ["last"], 10)
+    logged.log("after")
+    assert logged.lines == ["last", "after"]
 
 
 def test_a_write_of_several_lines_is_one_that_a_pipe_keeps_whole(logged, stays_flooded):
@@ -106,10 +108,11 @@ def test_threads_lose_no_line_and_each_keeps_its_order(logged):
         assert [each for each in logged.lines if each[0] == name] == [f"{name} {n}" for n in range(2000)]
 
 
-def test_a_forked_child_writes_its_lines_at_once_and_none_of_its_parents(logged, stays_flooded, monkeypatch):
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+def test_a_forked_child_writes_its_lines_at_once_and_none_of_its_parents(logged, stays_flooded):
     logged.flood()
     logged.log("parent")
-    monkeypatch.setattr(os, "getpid", lambda: 1)
-    logged.log("child")
-    logged.handler.flush()
-    assert logged.lines == ["child"]
+    if not (child := os.fork()):
+        logged.log(*["child"] * (console.FLOOD + 5))
+        os._exit(logged.lines != ["child"] * (console.FLOOD + 5))
+    assert os.waitpid(child, 0)[1] == 0
