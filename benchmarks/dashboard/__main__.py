@@ -15,11 +15,12 @@ import httpx
 from benchmarks.dashboard import calls
 from benchmarks.dashboard.filling import APP, fill
 from nexjob_core.fleet.audit import new_token
+from tests.servers.mysql import MySqlServer
 from tests.servers.ports import LOOPBACK, free_port, is_listening
 from tests.servers.postgres import PostgresServer
 from tests.servers.waiting import wait_until
 
-STORES = ["postgres", "sqlite"]
+STORES = ["postgres", "sqlite", "mysql"]
 LIMIT_MS = 300
 
 
@@ -153,6 +154,9 @@ def print_table(heading, stores, figures):
 def empty_store(kind):
     if kind == "postgres":
         with PostgresServer(max_wal_size="8GB") as postgres, postgres.database() as url:
+            yield url
+    elif kind == "mysql":
+        with MySqlServer() as mysql, mysql.database() as url:
             yield url
     else:
         with tempfile.TemporaryDirectory() as folder:

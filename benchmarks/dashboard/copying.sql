@@ -32,23 +32,25 @@ from (select distinct on (job_type, state, fingerprint) * from nexjob_store.minu
 
 select setval('nexjob_store.ids', {last} + ({copies} + 1) * {size});
 
--- name: sqlite
-pragma synchronous = off;
-pragma cache_size = -500000;
-begin;
+-- name: relational
 create temporary table copies as
-with recursive numbers (n) as (values (1) union all select n + 1 from numbers where n < {copies})
+with recursive numbers (n) as (select 1 union all select n + 1 from numbers where n < {copies})
 select n * {size} as ids, n * {step} as later from numbers;
 
-insert into nexjob_inputs
+insert into nexjob_inputs (
+    id, created_at, broker_ref, follows, key_hash, tags, dedupe_key, trimmed, message_key, envelope, body, segment
+)
 select id + ids, created_at + later, broker_ref + ids, follows + ids, key_hash, tags, dedupe_key, trimmed, message_key,
     envelope, body, segment + ids
-from copies cross join nexjob_inputs where id between {first} and {last};
+from copies cross join nexjob_inputs where id between {first} and {last} order by 1;
 
-insert into nexjob_history
+insert into nexjob_history (
+    id, app, queue, name, binding, state, priority, order_hash, run_at, attempt, claim_token, worker, started_at,
+    finished_at, holds_key, cause, progress, tenant
+)
 select id + ids, app, queue, name, binding, state, priority, order_hash, run_at + later, attempt, claim_token, worker,
     started_at + later, finished_at + later, holds_key, cause, progress, tenant
-from copies cross join nexjob_history where id between {first} and {last};
+from copies cross join nexjob_history where id between {first} and {last} order by 1;
 
 insert into nexjob_attempts
 select null, job_id + ids, claim_token, number, worker, started_at + later, finished_at + later, report
@@ -56,10 +58,18 @@ from copies cross join nexjob_attempts where job_id >= {first};
 
 update nexjob_totals set jobs = jobs * (1 + {copies}) where name not in ('rare', 'sync');
 
-insert or ignore into nexjob_minutes
-with recursive ago (minutes) as (values (0) union all select minutes + 1 from ago where minutes < 1440)
-select app, (strftime('%s') / 60 - minutes) * 60, queue, name, state, fingerprint, jobs, run_seconds, wait_seconds
+replace into nexjob_minutes
+with recursive ago (minutes) as (select 0 union all select minutes + 1 from ago where minutes < 1440)
+select app, {minute} - minutes * 60, queue, name, state, fingerprint, jobs, run_seconds, wait_seconds
 from ago cross join nexjob_minutes;
 
 update nexjob_ids set last_id = last_id + ({copies} + 1) * {size};
-commit;
+commit
+
+-- name: before_sqlite
+pragma synchronous = off;
+pragma cache_size = -500000;
+begin;
+
+-- name: before_mysql
+set cte_max_recursion_depth = 2000, sql_log_bin = 0;

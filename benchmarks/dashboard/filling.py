@@ -26,6 +26,7 @@ from nexjob_core.messages.envelope import Envelope, encode_envelope
 from nexjob_core.store import FINAL, Error, Grant, NewJob, Report, State, Transition
 from nexjob_core.store.hashes import order_hash_of
 from nexjob_core.store.sql import named_blocks
+from tests.servers import mysql
 
 APP = "shop"
 SLICE = 20_000
@@ -194,6 +195,12 @@ def _copy(url, **numbers):
     if url.startswith("postgres"):
         with psycopg.connect(url) as connection:
             connection.execute(COPYING["postgres"].format(**numbers))
+        return
+    script = COPYING["relational"].format(**numbers, minute=int(time.time() // 60 * 60))
+    if url.startswith("mysql"):
+        with mysql.connect(url) as connection, connection.cursor() as cursor:
+            for statement in (COPYING["before_mysql"] + script).split(";"):
+                cursor.execute(statement)
     else:
         with closing(sqlite3.connect(url.removeprefix("sqlite:///"))) as connection:
-            connection.executescript(COPYING["sqlite"].format(**numbers))
+            connection.executescript(COPYING["before_sqlite"] + script)
