@@ -84,7 +84,7 @@ class Recorded(Struct):
     """The watched keys that have no rows any more."""
     started_at: float
     inputs: list[Input]
-    """Those of the entries that were started, in order of id."""
+    """The inputs of the entries that were started, in order of id."""
 
 
 class LogStore(SqlStore, Protocol):

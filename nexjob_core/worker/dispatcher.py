@@ -102,7 +102,8 @@ class Dispatcher:
         )
         self._fills = 0
         self._claimed_as = heartbeat.id
-        self._has_news = self._has_unseen_news = True
+        self._has_news = True
+        self._has_news_since_look = True
         self._has_freed_a_row = False
         """Whether a key's row has finished. Its next may be of a job type that we do not know to ask for."""
         self._is_stale = False
@@ -170,7 +171,7 @@ class Dispatcher:
                 self.in_flight.give_back(math.inf)
             self._is_stale = False
         if has_news := self._has_news:
-            self._has_news, self._has_unseen_news, self._next_claim = False, True, 0
+            self._has_news, self._has_news_since_look, self._next_claim = False, True, 0
             self._feed.expect()
             self._tenants.expect()
         if admission.waits_for_writes or self._batches.has_ended:
@@ -178,7 +179,9 @@ class Dispatcher:
         room = self._room()
         # While runs wait for slots, only a look finds a job that may not be claimed ahead.
         is_curious = room.limit > 0 and (
-            admission.has_limiters or self._feed.wants_a_look or bool(room.ahead and self._has_unseen_news)
+            admission.has_limiters
+            or self._feed.wants_a_look
+            or bool(room.ahead and self._has_news_since_look)
         )
         if looked := job_types.age >= (QUICK_LOOK if is_curious else POLL):
             self._look()
@@ -193,7 +196,7 @@ class Dispatcher:
             room = room.less(self._tenants.fill(room))
         if room.limit > 0 and self._may_find_work():
             claimed = self._take(room)
-            self._has_unseen_news |= self._has_freed_a_row
+            self._has_news_since_look |= self._has_freed_a_row
             has_news, self._has_freed_a_row = has_news or self._has_freed_a_row, False
             if not claimed and has_news and not (looked or self._is_stale) and self._look():
                 claimed = self._take(room)
@@ -209,7 +212,7 @@ class Dispatcher:
         return min(wait, (QUICK_LOOK if self._feed.wants_a_look and room.limit > 0 else POLL) - job_types.age)
 
     def _look(self) -> bool:
-        self._has_unseen_news = False
+        self._has_news_since_look = False
         if has_work := self.job_types.look():
             self._next_claim = 0
             self.admission.look_for_resumed()

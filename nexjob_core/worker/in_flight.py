@@ -34,7 +34,7 @@ SAVE_INTERVAL = 0.25
 PAUSE = 0.0001
 """Lets the dispatcher have the GIL, so that the store works on the next claim while waiting jobs run."""
 WORTH_A_PAUSE = 100
-"""How many jobs must be waiting for that."""
+"""A thread pauses only if more jobs than this are waiting."""
 SUSPECT_DELAY = 1.0
 """How long a suspect that finds another running is put off for."""
 

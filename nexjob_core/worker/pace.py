@@ -55,8 +55,8 @@ class Pace:
         """How many jobs are likely to start within the horizon."""
         self._forget(now)
         span = _MEMORY
-        # As a burst begins, its first jobs are all that it has to go by. With one slot, rows are never
-        # claimed ahead, and such an early lead would crowd them out.
+        # A burst that has just begun is measured over its own length. Not so with one slot, where rows are
+        # never claimed ahead, and entries with such an early lead would crowd them out.
         if self._recent and self._concurrency > 1:
             span = min(now - self._recent[0][0] + (self._duration or 0) + HORIZON, _MEMORY)
         return min(int(self._finished * horizon / span), MOST_AHEAD)

@@ -73,7 +73,7 @@ class Transactions:
         return await asyncio.wrap_future(self._beginning.submit(begin))
 
     def end(self, ending: Callable[[], None], *, here: bool = False) -> None:
-        """`ending` commits or rolls back a transaction. With `here`, the caller's thread waits for it."""
+        """`ending` commits or rolls back a transaction. With `here`, it runs on the caller's thread."""
 
         def end_and_make_room() -> None:
             try:

@@ -21,7 +21,7 @@ class Window:
 
     def __init__(self) -> None:
         self.runnable: list[Entry] = []
-        """They are sorted as some are taken, which costs less than keeping a heap."""
+        """In no order. Sorting them for each write costs less than keeping a heap."""
         self.started: dict[int, Entry] = {}
         self.blocked: dict[int, float] = {}
         """When each blocked key last got on."""

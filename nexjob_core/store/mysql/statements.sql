@@ -1,7 +1,7 @@
 -- name: session
 -- The optimizer's limits would turn a long list of ids into a scan, which would wait for rows that others have locked.
 -- Its ways with subqueries would read a whole index for an `exists`.
--- Our statements are ASCII but for their binary values, which it reads faster if it expects no UTF-8.
+-- Our statements are ASCII but for their binary values, which the server parses faster as latin1 than as UTF-8.
 set names utf8mb4, character_set_client = latin1,
     sql_mode = 'strict_all_tables,no_engine_substitution', autocommit = 0, sql_safe_updates = 0,
     sql_select_limit = 18446744073709551615, sql_big_selects = 1, timestamp = default,

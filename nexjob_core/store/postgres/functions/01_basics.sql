@@ -9,7 +9,7 @@ language sql as $$ select clock_timestamp() + skew * interval '1 second' $$;
 create or replace function nexjob_store.epoch(at timestamptz) returns double precision
 language sql stable as $$ select date_part('epoch', at) $$;
 
--- Which of a counter's rows this session adds to. There are more than a worker has transactions, which would queue.
+-- Which of a counter's rows this session adds to. Jobs' transactions that share a row must wait for each other.
 create or replace function nexjob_store.stripe() returns integer
 language sql stable as $$ select pg_backend_pid() % 16 $$;
 
