@@ -86,7 +86,9 @@ select concat(:prefix, timestampdiff(microsecond, '1970-01-01', utc_timestamp(6)
 from nexjob_meta where store_id = :store
 
 -- name: with_tag
-has_tags = 1 and json_contains(convert(tags using utf8mb4), convert(:tag_as_json using utf8mb4))
+-- The index has `tags_start`, which spares reading nearly every job that lacks this tag.
+has_tags = 1 and (instr(tags_start, :tag_as_json) or length(tags_start) = 250)
+and json_contains(convert(tags using utf8mb4), convert(:tag_as_json using utf8mb4))
 
 -- name: delete_inputs
 -- Given a list, MySQL may scan a small table. It would then wait for the rows that a trigger has yet to commit, while

@@ -116,3 +116,9 @@ def test_the_texts_of_a_report_are_kept(store):
 
     assert Report(attempt.error, attempt.logs) == report
     assert [minute.fingerprint for minute in store.minutes(APP, 0)] == [text]
+
+
+def test_each_of_many_long_tags_finds_its_job(store):
+    tags = tuple(f"{number}-{'é' * 40}" for number in range(9))
+    tagged, _ = store.enqueue([job(tags=tags), job(tags=(tags[0] + "x",))])
+    assert [ids(rows(store, tag=tag)) for tag in tags] == [[tagged]] * 9

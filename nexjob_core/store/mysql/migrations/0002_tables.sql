@@ -8,10 +8,11 @@ create table if not exists nexjob_wakeups (app varbinary(400) primary key, times
 
 create table if not exists nexjob_inputs (
     id bigint primary key, created_at double not null, segment bigint, broker_ref bigint, follows bigint,
-    key_hash int unsigned, tags longblob, has_tags tinyint as (tags is not null) stored, dedupe_key blob,
+    key_hash int unsigned, tags longblob, has_tags tinyint as (tags is not null) stored,
+    tags_start varbinary(250) as (left(tags, 250)) stored, dedupe_key blob,
     trimmed tinyint, message_key longblob, envelope longblob, body longblob,
     index nexjob_inputs_by_broker_ref (broker_ref), index nexjob_inputs_by_key (key_hash),
-    index nexjob_inputs_by_follows (follows), index nexjob_inputs_tagged (has_tags)
+    index nexjob_inputs_by_follows (follows), index nexjob_inputs_tagged (has_tags, id, tags_start)
 ) engine InnoDB row_format dynamic;
 
 create table if not exists nexjob_live (
@@ -75,8 +76,8 @@ create table if not exists nexjob_logs (
 ) engine InnoDB row_format dynamic;
 
 create table if not exists nexjob_segments (
-    first_id bigint primary key, log bigint not null, shard tinyint not null, stored_at double not null,
-    largest_input bigint not null, size smallint not null, running smallint not null, worker varbinary(1020),
+    first_id bigint primary key, log bigint, shard tinyint, stored_at double,
+    largest_input bigint, size smallint not null, running smallint not null, worker varbinary(1020),
     claim_token bigint, touched_at double, entries blob not null, order_hashes blob,
     index nexjob_segments_by_log (log), index nexjob_segments_by_shard (log, shard), index nexjob_segments_leased (log, worker)
 ) engine InnoDB row_format dynamic;

@@ -10,6 +10,8 @@ from nexjob_core.store.relational.transaction import Row, Transaction
 from nexjob_core.store.values import LARGEST_ID
 
 _SEGMENT = "log, shard, stored_at, largest_input, worker, claim_token, touched_at, entries"
+_FIXED = "log, shard, stored_at, largest_input, order_hashes"
+_CHANGING = "worker, claim_token, touched_at, entries, size, running"
 _SUCCESS = "log, segment, stored_at, started_at, finished_at, worker, claim_token, entries"
 COLUMNS = (("segment", f"first_id, {_SEGMENT}, order_hashes"), ("success", f"id, {_SUCCESS}"))
 
@@ -57,10 +59,10 @@ class StoredSegment(Struct, gc=False):
         waiting = list(compress(zip(count(self.first_id), self.order_hashes), self.unstarted))
         return sorted(waiting + [(id, self.key_of(id)) for id in self.started]) if self.started else waiting
 
-    def row(self) -> Row:
-        """Without `order_hashes`, which are most of its bytes and never change."""
-        *fields, _, unstarted, started = msgspec.structs.astuple(self)
-        return (*fields, _encode((unstarted, started)), unstarted.count(1) + len(started), len(started))
+    def changing(self) -> Row:
+        """The values of `_CHANGING`."""
+        lease, running = (self.worker, self.claim_token, self.touched_at), len(self.started)
+        return (*lease, _encode((self.unstarted, self.started)), self.unstarted.count(1) + running, running)
 
     def key_of(self, id: int) -> int | None:
         return self.order_hashes[id - self.first_id]
@@ -162,16 +164,21 @@ def _paged(transaction: Transaction, query: str, after: int, **values: object) -
 
 
 def insert_segments(transaction: Transaction, new: Iterable[StoredSegment]) -> None:
-    rows = [(*segment.row(), _encode(segment.order_hashes)) for segment in new if segment.size]
-    transaction.insert("nexjob_segments", f"first_id, {_SEGMENT}, size, running, order_hashes", rows)
+    rows = [
+        (*msgspec.structs.astuple(each)[:5], _encode(each.order_hashes), *each.changing())
+        for each in new
+        if each.size
+    ]
+    transaction.insert("nexjob_segments", f"first_id, {_FIXED}, {_CHANGING}", rows)
 
 
 def save_segments(transaction: Transaction, changed: Iterable[StoredSegment]) -> None:
-    """Those that have no entry left are deleted."""
-    rows = [segment.row() for segment in changed]
-    transaction.upsert(
-        "nexjob_segments", "first_id", f"{_SEGMENT}, size, running", [row for row in rows if row[-2]]
-    )
+    """Those that have no entry left are deleted.
+
+    They all exist, but an upsert is MySQL's quickest update. That is why the fixed columns allow null.
+    """
+    rows = [(each.first_id, *each.changing()) for each in changed]
+    transaction.upsert("nexjob_segments", "first_id", _CHANGING, [row for row in rows if row[-2]])
     transaction.change("delete_segments", first_ids=[row[0] for row in rows if not row[-2]])
 
 

@@ -54,8 +54,8 @@ create table nexjob_logs (
 );
 
 create table nexjob_segments (
-    first_id integer primary key, log integer not null, shard integer not null, stored_at real not null,
-    largest_input integer not null, size integer not null, running integer not null, worker text, claim_token integer,
+    first_id integer primary key, log integer, shard integer, stored_at real,
+    largest_input integer, size integer not null, running integer not null, worker text, claim_token integer,
     touched_at real, entries blob not null, order_hashes blob
 );
 create index nexjob_segments_by_log on nexjob_segments (log);

@@ -111,8 +111,8 @@ create index nexjob_logs_by_app on nexjob_logs (app);
 
 -- Sizes are bigint because a sum has the type of its column.
 create table nexjob_segments (
-    first_id bigint not null primary key, log bigint not null, shard smallint not null, stored_at float not null,
-    largest_input bigint not null, size bigint not null, running smallint not null, worker varbinary(1020) null,
+    first_id bigint not null primary key, log bigint null, shard smallint null, stored_at float null,
+    largest_input bigint null, size bigint not null, running smallint not null, worker varbinary(1020) null,
     claim_token bigint null, touched_at float null, entries varbinary(max) not null,
     order_hashes varbinary(max) null
 );
