@@ -9,6 +9,7 @@ from nexjob_core.store import (
     Keep,
     State,
 )
+from nexjob_core.store.log_protocol import SHARDS
 from nexjob_core.testing.store_contract import helpers
 from nexjob_core.testing.store_contract.helpers import (
     APP,
@@ -20,7 +21,7 @@ from nexjob_core.testing.store_contract.helpers import (
     transition,
 )
 from tests.servers.waiting import wait_until
-from tests.store.test_log import job, lease
+from tests.store.test_log import job, lease, start, succeed
 
 
 @pytest.fixture
@@ -114,3 +115,31 @@ def test_two_writes_that_each_spill_behind_the_row_that_the_other_finishes_do_no
 
     assert "deadlock" not in own_postgres.log()
     assert (len(claim(store)), store.verify()) == (2, [])
+
+
+@pytest.mark.parametrize("why", ["lapse", "levelling", "delete"])
+def test_revoking_several_shards_does_not_deadlock_with_their_workers_write(own_postgres, connect, why):
+    store = connect(own_postgres.url)
+    store.migrate()
+    # The shards' order is the reverse of the ids'.
+    waiting = [store.enqueue([job(order_hash=key)] * 2)[1] for key in (4, 3, 2, 1)]
+    store.clock.advance(2 * HOUR)
+    claims, (supply,) = start(store, lease(store)), store.look(APP)
+    store.clock.advance(1 if why == "lapse" else -HOUR)
+
+    def wait_for_waiters(count):
+        wait_until(lambda: own_postgres.execute("select count(*) from pg_locks where not granted") == count)
+
+    def revoke():
+        wait_for_waiters(1)
+        if why == "delete":
+            store.delete(APP, waiting)
+        else:
+            store.lease(supply.log, "bob", dict.fromkeys(range(SHARDS)), 99, take_over=why == "levelling")
+
+    with psycopg.connect(own_postgres.url) as gate:
+        gate.execute("select from nexjob_store.segments where shard = 2 for update")
+        together(lambda: succeed(store, claims), revoke, lambda: (wait_for_waiters(2), gate.commit()))
+
+    assert "deadlock" not in own_postgres.log()
+    assert store.verify() == []

@@ -47,21 +47,27 @@ begin
     delete from nexjob_store.segments where first_id = any (emptied);
 end $$;
 
--- Ends the lease of a shard, whose log the caller has locked. The jobs that have started go on as rows.
-create or replace function nexjob_store.revoke(of_log bigint, of_shard integer) returns void language plpgsql as $$
+-- Ends the leases of shards, each given with its log, which the caller has locked. The jobs that have started go on
+-- as rows. It takes all the shards at once, so that it can lock their segments in the order in which a worker does.
+create or replace function nexjob_store.revoke(logs bigint[], shards integer[]) returns void language plpgsql as $$
 declare
     first_ids bigint[];
 begin
-    -- The leased segments are the shard's first.
+    -- The leased segments are a shard's first.
     first_ids := array(
-        select first_id from nexjob_store.segments
-        where log = of_log and shard = of_shard and first_id < coalesce((
-            select first_id from nexjob_store.segments where log = of_log and shard = of_shard and worker is null
-            order by first_id limit 1
-        ), nexjob_store.end_of_ids())
-        order by first_id
-        for update
+        select first_id from unnest(logs, shards) wanted (of_log, of_shard) cross join lateral (
+            select first_id from nexjob_store.segments
+            where log = of_log and shard = of_shard and first_id < coalesce((
+                select first_id from nexjob_store.segments where log = of_log and shard = of_shard and worker is null
+                order by first_id limit 1
+            ), nexjob_store.end_of_ids())
+            offset 0
+        ) segment
     );
+    if first_ids = '{}' then
+        return;
+    end if;
+    perform from nexjob_store.segments where first_id = any (first_ids) order by first_id for update;
     perform nexjob_store.spill(
         array(select id from nexjob_store.entries where first_id = any (first_ids) and is_started), null
     );
@@ -74,8 +80,8 @@ create or replace function nexjob_store.take_out(ids bigint[], leaving bigint[])
 begin
     perform pg_advisory_xact_lock(log) from (select distinct log from nexjob_store.entries_of(ids) order by log) logs;
     if found then
-        perform nexjob_store.revoke(log, shard)
-        from (select distinct log, shard from nexjob_store.entries_of(ids) where worker is not null order by 1, 2) each;
+        perform nexjob_store.revoke(array_agg(log), array_agg(shard))
+        from (select distinct log, shard from nexjob_store.entries_of(ids) where worker is not null) each;
         perform nexjob_store.spill(ids, leaving);
     end if;
 end $$;

@@ -6,20 +6,18 @@ returns setof nexjob_store.segments language sql stable as $$
     select * from nexjob_store.segments where log = of_log and shard = of_shard order by first_id limit 1
 $$;
 
--- Revokes enough leases to make `lessee` level with the worker that has the most shards with a backlog.
-create or replace function nexjob_store.level_up(of_log bigint, lessee text, now timestamptz)
-returns void language plpgsql as $$
-begin
-    perform nexjob_store.revoke(of_log, shard)
+-- The shards to revoke, to make `lessee` level with the worker that has the most shards with a backlog.
+create or replace function nexjob_store.shards_to_level(of_log bigint, lessee text, now timestamptz)
+returns integer[] language sql stable as $$
+    select nullif(shards[:(lead / 2)::integer], '{}')
     from (
         select array_agg(shard order by shard) filter (where stored_at < now - interval '0.1 seconds') as shards,
             count(*) - coalesce(sum(count(*)) filter (where worker = lessee) over (), 0) as lead
         from generate_series(0, 31) number, nexjob_store.first_segment(of_log, number)
         where worker is not null
         group by worker order by count(*) desc limit 1
-    ) busiest, unnest(shards[:(lead / 2)::integer]) shard
-    where lead > 1;
-end $$;
+    ) busiest
+$$;
 
 -- Leases the oldest segments of these shards, up to the one that makes `most` entries. For a shard that the caller
 -- has leased, `tokens` has its claim token and `afters` the last segment. Returns null if the log is locked.
@@ -30,6 +28,7 @@ create or replace function nexjob_store.lease(
 declare
     now timestamptz := nexjob_store.now(skew);
     reach integer := greatest(most / 128, 8);
+    levelled integer[];
     lapsed integer[];
     first_ids bigint[];
     new_tokens bigint[];
@@ -43,7 +42,8 @@ begin
     end if;
     set local synchronous_commit = off;  -- a lease that is lost in a crash only fails the next write
     if may_take_over then
-        perform nexjob_store.level_up(of_log, lessee, now);
+        levelled := nexjob_store.shards_to_level(of_log, lessee, now);
+        perform nexjob_store.revoke(array_agg(of_log), array_agg(shard)) from unnest(levelled) shard;
     end if;
 
     with shard as materialized (
@@ -54,7 +54,10 @@ begin
                 where log = of_log and shard = asked.shard and first_id <= after
                 order by first_id desc limit 1
             ) is true as is_ours,
-            worker = lessee or touched_at < now - lapse * interval '1 second' as has_lapsed
+            -- A second revoking would lock segments out of order, so after one, lapses wait for the next call.
+            case when worker is not null then
+                levelled is null and (worker = lessee or touched_at < now - lapse * interval '1 second')
+            end as has_lapsed
         from (select unnest(shards) as shard, unnest(tokens) as token, unnest(afters) as after) asked,
             nexjob_store.first_segment(of_log, asked.shard)
     ), next as (
@@ -76,7 +79,7 @@ begin
     where before < most;
 
     if lapsed is not null then
-        perform nexjob_store.revoke(of_log, shard) from unnest(lapsed) shard;
+        perform nexjob_store.revoke(array_agg(of_log), array_agg(shard)) from unnest(lapsed) shard;
     end if;
     if first_ids is not null then
         with taken as (
@@ -112,8 +115,8 @@ begin
                 unnest(changes.succeeded) as succeeded, unnest(changes.starting) as starting
         ) change
         where (
-            select claim_token = token and (started & succeeded) = succeeded and (unstarted & starting) = starting
-            from nexjob_store.segments where first_id = id
+            select (started & succeeded) = succeeded and (unstarted & starting) = starting
+            from nexjob_store.segments where first_id = id and claim_token = token
             for update
         ) is not true
     );
