@@ -116,7 +116,9 @@ def worst_ms(client, path, expected, rounds):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.dashboard", description=__doc__)
-    parser.add_argument("--stores", nargs="+", choices=STORES, default=STORES)
+    parser.add_argument(
+        "--stores", nargs="+", choices=STORES, default=STORES[:2], help="default: %(default)s"
+    )
     parser.add_argument("--finished", type=int, default=2_000_000, help="default: %(default)s")
     parser.add_argument("--live", type=int, default=200_000, help="default: %(default)s")
     parser.add_argument("--rounds", type=int, default=3, help="default: %(default)s")
