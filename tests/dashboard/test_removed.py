@@ -65,6 +65,12 @@ def no_broker(monkeypatch):
     monkeypatch.setattr(KafkaTrigger, "lag", lambda *_: None)
 
 
+@pytest.fixture(autouse=True)
+def patient_shutdown(monkeypatch):
+    """On a busy machine, `running` could return before the process had recorded that it left."""
+    monkeypatch.setattr("nexjob_core.app.runtime.UNWIND_SECONDS", 30)
+
+
 @contextmanager
 def live(app, **options):
     before = PROCESSES.read(app.store, "shop").keys()

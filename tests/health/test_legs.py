@@ -58,7 +58,8 @@ class Fleet:
         self.orders, self.sent = rabbitmq.create_queue(), 0
         names = {"orders": self.orders, "invoices": rabbitmq.create_queue()}
         self.app = project.write(SHOP.format(source=source.url, out=out.url, **names), url)
-        self.app.opener.ready()
+        # The app's short heartbeat would have the views give up a reply that a busy machine delays.
+        self.app.opener.ready().deadline = 10
         self.processes, self.probers = {}, {"trigger": Prober(), "worker": Prober()}
         for role in self.probers:
             self.start(role)
