@@ -55,6 +55,7 @@ class Connection(Watched):
         """Runs several in one round trip and one transaction. An error skips those after it."""
         pgconn, requests = self.pgconn, [self._request(*call) for call in calls]
 
+        # The annotation is quoted, or Python would build it again for each call.
         def exchange() -> "abc.PQGen[list[PGresult]]":
             yield from generators.send(pgconn)
             results: list[PGresult] = []

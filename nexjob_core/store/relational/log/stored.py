@@ -9,11 +9,11 @@ from msgspec import Struct
 from nexjob_core.store.relational.transaction import Row, Transaction
 from nexjob_core.store.values import LARGEST_ID
 
-_SEGMENT = "log, shard, stored_at, largest_input, worker, claim_token, touched_at, entries"
-_FIXED = "log, shard, stored_at, largest_input, order_hashes"
-_CHANGING = "worker, claim_token, touched_at, entries, size, running"
+_PLACE = "first_id, log, shard, stored_at, largest_input"
+_LEASE = "worker, claim_token, touched_at"
+_CHANGING = f"{_LEASE}, entries, size, running"
 _SUCCESS = "log, segment, stored_at, started_at, finished_at, worker, claim_token, entries"
-COLUMNS = (("segment", f"first_id, {_SEGMENT}, order_hashes"), ("success", f"id, {_SUCCESS}"))
+COLUMNS = (("segment", f"{_PLACE}, {_LEASE}, entries, order_hashes"), ("success", f"id, {_SUCCESS}"))
 
 _encode = msgspec.msgpack.encode
 _decode_entries = msgspec.msgpack.Decoder(tuple[bytearray, dict[int, float]]).decode
@@ -61,8 +61,8 @@ class StoredSegment(Struct, gc=False):
 
     def changing(self) -> Row:
         """The values of `_CHANGING`."""
-        lease, running = (self.worker, self.claim_token, self.touched_at), len(self.started)
-        return (*lease, _encode((self.unstarted, self.started)), self.unstarted.count(1) + running, running)
+        entries = _encode((self.unstarted, self.started))
+        return self.worker, self.claim_token, self.touched_at, entries, self.size, len(self.started)
 
     def key_of(self, id: int) -> int | None:
         return self.order_hashes[id - self.first_id]
@@ -169,13 +169,13 @@ def insert_segments(transaction: Transaction, new: Iterable[StoredSegment]) -> N
         for each in new
         if each.size
     ]
-    transaction.insert("nexjob_segments", f"first_id, {_FIXED}, {_CHANGING}", rows)
+    transaction.insert("nexjob_segments", f"{_PLACE}, order_hashes, {_CHANGING}", rows)
 
 
 def save_segments(transaction: Transaction, changed: Iterable[StoredSegment]) -> None:
     """Those that have no entry left are deleted.
 
-    They all exist, but an upsert is MySQL's quickest update. That is why the fixed columns allow null.
+    They all exist, but an upsert is MySQL's quickest update. So the columns left out allow null.
     """
     rows = [(each.first_id, *each.changing()) for each in changed]
     transaction.upsert("nexjob_segments", "first_id", _CHANGING, [row for row in rows if row[-2]])
