@@ -92,6 +92,11 @@ def frozen(store, *job_ids):
         write.result()
 
 
+def make_format_1(database):
+    database.nexjob_jobs.drop_index("tenant_live")
+    database.nexjob_meta.update_one({"_id": "store"}, {"$set": {"version": 1}})
+
+
 # URLs and servers
 
 
@@ -280,6 +285,32 @@ def test_a_write_ends_a_frozen_transaction_that_nobody_evicts(store, mongodb_url
         assert ids(claim(store)) == stored
 
     assert len(attempts) == 2
+
+
+def test_a_migration_ends_the_transaction_that_a_killed_process_left_open(
+    store, database, mongodb_url, connect, monkeypatch
+):
+    monkeypatch.setattr(stalls, "_FROZEN_AFTER", 0.2)
+    stored = add(store, job())
+    make_format_1(database)
+
+    with frozen(connect(mongodb_url), *stored) as attempts:
+        store.migrate()
+
+    assert len(attempts) == 2
+    assert "tenant_live" in database.nexjob_jobs.index_information()
+
+
+def test_an_index_may_take_longer_to_build_than_any_other_command(
+    mongodb, store, database, mongodb_url, connect
+):
+    make_format_1(database)
+    hasty = connect(f"{mongodb_url}?socketTimeoutMS=1000")
+
+    with failing(mongodb, hasty, "createIndexes", 1, blockConnection=True, blockTimeMS=1500):
+        hasty.migrate()
+
+    assert "tenant_live" in database.nexjob_jobs.index_information()
 
 
 def test_a_large_enqueue_gets_past_workers_that_keep_its_keys_busy(store, mongodb_url, connect):

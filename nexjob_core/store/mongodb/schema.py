@@ -17,9 +17,11 @@ touched   written only to make a concurrent transaction on the job start again
 import secrets
 from contextlib import suppress
 
+import pymongo
 from pymongo import IndexModel
 from pymongo.errors import DuplicateKeyError, OperationFailure
 
+from nexjob_core.store.mongodb import stalls
 from nexjob_core.store.mongodb.database import Database, Doc
 from nexjob_core.store.values import LIVE, State
 from nexjob_core.store.versions import check_version
@@ -30,6 +32,7 @@ PRESENT = {"$exists": True}
 STUCK = {"heads": PRESENT, "state": {"$in": [State.SCHEDULED, State.WAITING, State.FAILED]}}
 LIVE_WITH_TENANT = {"tenant": PRESENT, "state": {"$in": sorted(LIVE)}}
 _NAMESPACE_EXISTS = 48
+_LONGEST_BUILD = 24 * 3600
 
 
 def _index(name: str, fields: str, only: Doc | None = None, *, unique: bool = False) -> IndexModel:
@@ -86,7 +89,9 @@ def migrate(database: Database, *, apply: bool) -> None:
     if found["version"] < 1:
         _create_format_1(database)
     if found["version"] < 2:
-        database.collection("jobs").create_indexes(_TENANT_INDEXES)
+        # A build reads every job, and first waits for each open transaction, even that of a killed process.
+        with stalls.watched(database), pymongo.timeout(_LONGEST_BUILD):
+            database.collection("jobs").create_indexes(_TENANT_INDEXES)
         meta.update_one({"_id": "store"}, {"$max": {"version": 2}})
 
 

@@ -5,10 +5,12 @@ A user needs no privilege to see and end their own sessions.
 
 import math
 import re
+import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
-from pymongo.errors import OperationFailure
+from pymongo.errors import OperationFailure, PyMongoError
 
 from nexjob_core.store.mongodb.database import Database, Doc
 
@@ -35,6 +37,26 @@ class StallWatch:
             before, self._idle = self._idle, _open_transactions(self._database, ours)
             _end(self._database, [each for each in self._idle if each in before])
         self._looked_at = time.monotonic()
+
+
+@contextmanager
+def watched(database: Database) -> Iterator[None]:
+    """For a command that queues for its lock, and so cannot look between tries as a write does."""
+    done = threading.Event()
+
+    def watch() -> None:
+        stalls = StallWatch(database)
+        while not done.wait(_FROZEN_AFTER):
+            with suppress(PyMongoError):  # the command meets the same failure, and reports it
+                stalls.look()
+
+    watcher = threading.Thread(target=watch, name="nexjob-stalls", daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        done.set()
+        watcher.join()
 
 
 def _open_transactions(database: Database, which: Doc) -> list[Doc]:
