@@ -106,11 +106,13 @@ PER_TENANT = {"fields": ["tenant"], "per_tenant": True}
 TENANT_YARDSTICKS = {
     "no-tenants": empty(NexJob, **MANY_KEYS),
     "no-tenants-waiting": heat(NexJob, **MANY_KEYS, **WAITING),
+    "no-tenants-logging": heat(NexJob, **MANY_KEYS),
 }
 TENANT_COMPARISONS = {
     "three-fields": ("no-tenants", empty(NexJob, fields=["ordered", "dedupe"], filters=True, **MANY_KEYS)),
     "tenant-field": ("no-tenants", empty(NexJob, fields=["ordered", "dedupe", "tenant"], **MANY_KEYS)),
     "tenants": ("no-tenants", empty(WithBadNeighbours, **MANY_KEYS, **PER_TENANT)),
+    "tenants-logging": ("no-tenants-logging", heat(WithBadNeighbours, **MANY_KEYS, **PER_TENANT)),
     "tenants-waiting": ("no-tenants-waiting", heat(WithBadNeighbours, **MANY_KEYS, **WAITING, **PER_TENANT)),
 }
 TENANTS = TENANT_YARDSTICKS | {name: measure for name, (_, measure) in TENANT_COMPARISONS.items()}

@@ -43,6 +43,7 @@ def parse_arguments():
     parser.add_argument(
         "--kafka-cluster", action="store_true", help="run three brokers, and strike each alone"
     )
+    parser.add_argument("--tenants", action="store_true", help="give most Kafka messages a tenant")
     parser.add_argument("--sabotage", choices=["ack-first"], help="break NexJob, to see the checker fail")
     arguments = parser.parse_args()
     if arguments.messages < FEWEST_MESSAGES or arguments.faults < 0:
@@ -59,6 +60,7 @@ def conduct(arguments, folder):
         arguments.faults,
         arguments.sabotage,
         outages_only=arguments.outages_only,
+        has_tenants=arguments.tenants,
     )
     store = Postgres(pgbouncer=True) if arguments.pgbouncer else STORES[arguments.store]()
     kafka = KafkaCluster() if arguments.kafka_cluster else KafkaServer()

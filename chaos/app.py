@@ -70,7 +70,8 @@ async def awork(body: str):
             await asyncio.sleep(message.milliseconds / 1000)
 
 
-job(work, name="plain")
+each_tenant = Throttle("each", rate=20, per_tenant=True) if SETTING["has_tenants"] else None
+job(work, name="plain", throttle=each_tenant)
 job(awork, name="async")
 job(work, name="capped", throttle=Throttle("cap", concurrency=CAP))
 job(awork, name="paced", throttle=Throttle("rate", rate=RATE))

@@ -77,7 +77,10 @@ def bind(broker, trigger, job=None, **options):
 rabbitmq = app.connector("rabbitmq", RabbitMQ(**SETTING["rabbitmq"]["connector"]))
 sqs = app.connector("sqs", Sqs(**SETTING["sqs"]["connector"]))
 bind("kafka", KafkaTrigger(kafka, SETTING["kafka"]["topic"], group=SETTING["kafka"]["group"]))
+tenant = "tenant" if SETTING["has_tenants"] else None
 for kind, topic in SETTING["kafka"]["topics"].items():
-    bind("kafka", KafkaTrigger(kafka, topic, group=f"{SETTING['kafka']['group']}-{kind}"), kind)
+    bind(
+        "kafka", KafkaTrigger(kafka, topic, group=f"{SETTING['kafka']['group']}-{kind}"), kind, tenant=tenant
+    )
 bind("rabbitmq", RabbitMQTrigger(rabbitmq, SETTING["rabbitmq"]["queue"], dedupe="message_id"), ordered="key")
 bind("sqs", SqsTrigger(sqs, SETTING["sqs"]["queue"], wait_time=1, visibility_timeout=3))

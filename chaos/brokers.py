@@ -110,7 +110,7 @@ class Kafka(Broker):
             errors.append(error)
 
         for it in messages:
-            headers = None if it.kind == "plain" else {"kind": it.kind}
+            headers = {"tenant": it.key} | ({} if it.kind == "plain" else {"kind": it.kind})
             topic = self._topics.get(it.topic, self._topic)
             self._producer.produce(topic, it.body, it.key, headers=headers, on_delivery=report)
         if self._producer.flush(LONGEST_OUTAGE) or any(errors):

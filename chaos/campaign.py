@@ -44,6 +44,7 @@ class Plan:
     first: tuple[str, ...] = ()
     """Kinds of fault to begin with."""
     outages_only: bool = False
+    has_tenants: bool = False
     """Strikes only the database, and then demands that no worker is taken for dead."""
 
 
@@ -80,6 +81,7 @@ class Campaign:
             "folder": str(self._folder),
             "messages": plan.messages,
             "sabotage": plan.sabotage,
+            "has_tenants": plan.has_tenants,
             "heartbeat_timeout": PATIENT_HEARTBEAT_TIMEOUT if plan.outages_only else HEARTBEAT_TIMEOUT,
             "add_to_ledger": self._store.add_to_ledger,
         }

@@ -38,7 +38,10 @@ class NexJob(Contestant):
     def enqueue_warm_up(self):
         kind = self._heat.options["handler"]
         body = WARM_UP_ORDER if kind in ("logs", "logs-def", "waits") else WARM_UP
-        self._warm_up_id = self._app.jobs["handle"].enqueue([body] if kind == "copies" else body).id
+        tenant = "warm-up" if "tenant" in self._heat.options.get("fields", ()) else None
+        self._warm_up_id = (
+            self._app.jobs["handle"].using(tenant=tenant).enqueue([body] if kind == "copies" else body).id
+        )
 
     def has_finished(self, jobs):
         job_counts = self._app.store.job_counts(self._app.name, FINAL)

@@ -14,7 +14,7 @@ class WithBadNeighbours(NexJob):
     def __init__(self, heat):
         super().__init__(heat)
         handle = self._app.jobs["handle"]
-        body = WARM_UP_ORDER if heat.options["handler"] == "waits" else WARM_UP
+        body = WARM_UP_ORDER if heat.options["handler"] in ("logs", "waits") else WARM_UP
         for tenant, count in ("noisy", NOISY_JOBS), ("dead", DEAD_JOBS):
             self._app.enqueue_many([handle.using(tenant=tenant).prepare(body)] * count)
 

@@ -61,7 +61,8 @@ def tenants_permits(store: Store, app: str) -> dict[str, int]:
     usages, processes = TENANT_THROTTLES.values(store, app), PROCESSES.read(store, app)
     return {
         name: sum(
-            sum(each.permits.among(processes).in_use.values()) for each in usages.get(name, {}).values()
+            sum(usage.permits.among(processes).in_use.values()) * len(tenants)
+            for usage, tenants in usages.get(name, [])
         )
         for name in names
     }

@@ -26,7 +26,7 @@ from nexjob_core.fleet.values import (
     Wiring,
 )
 from nexjob_core.policies.breaker import Circuit
-from nexjob_core.policies.throttle import Usage
+from nexjob_core.policies.throttle import TenantUsages, Usage
 from nexjob_core.store import ABSENT, Put, Store
 from nexjob_core.support.backoff import tries
 
@@ -70,13 +70,14 @@ class SharedMap(Generic[T]):
         change: Callable[[T], T],
         *,
         delete_default: bool = False,
+        guess: Entry[T] | None = None,
     ) -> Entry[T]:
         """Compares and swaps, and tries again if another process was quicker.
 
-        So `change` may run more than once.
+        So `change` may run more than once. A right `guess` at what is stored saves reading it.
         """
         for _ in tries():
-            entry = self.get(store, app, name) or Entry(default, ABSENT, 0.0)
+            entry, guess = guess or self.get(store, app, name) or Entry(default, ABSENT, 0.0), None
             if (changed := change(entry.value)) == entry.value:
                 return entry
             with suppress(Conflict):
@@ -109,7 +110,8 @@ PAUSED_SCHEDULES = SharedMap("paused-schedule", Flag)
 PAUSED_QUEUES = SharedMap("paused-queues", PausedQueues)
 CANCELS = SharedMap("cancel", Flag)
 THROTTLES = SharedMap("throttle", Usage)
-TENANT_THROTTLES = SharedMap("tenant-throttle", dict[str, Usage])
+TENANT_THROTTLES = SharedMap("tenant-throttle", TenantUsages)
+INVITATIONS = SharedMap("invitation", Flag)
 CIRCUITS = SharedMap("circuit", Circuit)
 SCHEDULES = SharedMap("schedule", Fired)
 LAST_PASSES = SharedMap("chore", Fired)

@@ -1,6 +1,6 @@
 """Makes a binding's jobs of its messages."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import cache
 from hashlib import blake2b
 from operator import attrgetter
@@ -78,8 +78,11 @@ class JobMaker:
         ]
         return " ".join(sentences) or None
 
-    def jobs(self, deliveries: Sequence[Delivery]) -> list[NewJob]:
-        """Raises StoreUnavailable while a server that is needed to read their fields is down."""
+    def jobs(self, deliveries: Sequence[Delivery], invited: Container[str] = ()) -> list[NewJob]:
+        """Raises StoreUnavailable while a server that is needed to read their fields is down.
+
+        A job with a tenant may go to a log only if its name is `invited`.
+        """
         binding, targets, lacked = self._binding, self._targets, self._lacked
         app, encoding, skip_null = binding.app, binding.encoding, binding.tombstones == "skip"
         trigger, read = binding.trigger, self._read
@@ -161,7 +164,7 @@ class JobMaker:
                 elif identity is not None:
                     job.dedupe_key = DedupeKey(dedupe_in, blake2b(salt + identity, digest_size=16).digest())
                 if tenant is not None and envelope.to is None:
-                    job.tenant = tenant
+                    job.tenant, job.stream = tenant, stream if name in invited else None
                 jobs.append(job)
         return jobs
 

@@ -11,6 +11,7 @@ from nexjob_core.brokers.source import Delivery, Received, Source
 from nexjob_core.errors import STORE_ERRORS, BrokerBusy, Conflict
 from nexjob_core.fleet.gaps import adding_gaps
 from nexjob_core.fleet.heartbeat import Heartbeat
+from nexjob_core.fleet.invitations import Invited
 from nexjob_core.fleet.values import BindingState, Phase
 from nexjob_core.intake.binding import Binding
 from nexjob_core.intake.flow_control import FlowControl
@@ -45,6 +46,7 @@ class Intake:
         self._heartbeat = heartbeat
         self._flow = FlowControl(store, binding, heartbeat)
         self._maker = JobMaker(binding, {})
+        self._invited = Invited(store, binding.app)
         self._writer = Writer(store, binding)
         self._paused_lag = PausedLag(store, binding)
         self._redeliveries = Redeliveries()
@@ -204,7 +206,9 @@ class Intake:
             log.error("%s: %s", binding.name, gap)
 
     def _write_next(self, deliveries: Sequence[Delivery], puts: list[Put]) -> None:
-        jobs = self._maker.jobs(deliveries)
+        jobs = self._maker.jobs(
+            deliveries, self._invited.names() if self._binding.tenant and deliveries else ()
+        )
         if remark := self._maker.take_remark():
             self.report.remark(remark)
         self._writer.write(deliveries, jobs, puts + self._flow.lease.checks if jobs or puts else [])

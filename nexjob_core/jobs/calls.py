@@ -106,15 +106,16 @@ class Call:
     def following(self, parent: Claim) -> NewJob:
         """The call as a follow-up of `parent`. It takes the parent's order key and tenant, if it has none."""
         job = self.for_tenant(parent.tenant)
+        stream = FOLLOW_UPS if job.tenant is None else None  # tenants take turns only as rows
         if job.order_hash is not None:
             # A published message is ordered among its connector's alone. Any job may have the key of a call.
-            return replace(job, stream=FOLLOW_UPS) if is_outbound(job) else job
+            return replace(job, stream=stream) if is_outbound(job) else job
         # Even an unordered parent passes on its key, so that deleting by key finds the follow-up.
         if parent.order_hash is None:
-            return replace(job, key=job.key if parent.key is None else parent.key, stream=FOLLOW_UPS)
+            return replace(job, key=job.key if parent.key is None else parent.key, stream=stream)
         # It gets an order hash of its own. With its parent's, it would wait behind that key's whole backlog.
         address = [] if job.envelope is None else [decode_envelope(job.envelope).to or ""]
         order_hash = order_hash_of(
             scope_of(job.app, job.first_name, *address), str(parent.order_hash).encode()
         )
-        return replace(job, order_hash=order_hash, key=parent.key, stream=FOLLOW_UPS)
+        return replace(job, order_hash=order_hash, key=parent.key, stream=stream)

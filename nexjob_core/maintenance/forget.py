@@ -13,7 +13,7 @@ from nexjob_core.store import LIVE, Put, State, Store, Where
 log = logging.getLogger("nexjob")
 
 _VALUES: dict[Kind, tuple[shared.SharedMap[Any], ...]] = {
-    Kind.JOB: (shared.JOBS,),
+    Kind.JOB: (shared.JOBS, shared.INVITATIONS),
     Kind.QUEUE: (),
     Kind.BINDING: (shared.BINDINGS, shared.WIRINGS),
     Kind.SCHEDULE: (shared.SCHEDULE_SETTINGS,),

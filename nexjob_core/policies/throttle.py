@@ -28,6 +28,10 @@ class Usage(Struct, frozen=True, omit_defaults=True, gc=False):
         return self.paid_until > now or self.permits.matter(now)
 
 
+TenantUsages = list[tuple[Usage, list[str]]]
+"""Tenants that started jobs together have one usage, so it is stored once for them all."""
+
+
 @dataclass(frozen=True)
 class Throttle:
     """At most `concurrency` jobs at once, and at most `rate` starts in any `per` seconds, fleet-wide.

@@ -29,7 +29,8 @@ class NewSegment(NamedTuple):
 
 
 class Layout:
-    def __init__(self, jobs: Sequence[NewJob], *, to_log: bool = True) -> None:
+    def __init__(self, jobs: Sequence[NewJob], *, to_log: bool = True, with_tenants: bool = False) -> None:
+        """`with_tenants` says whether the store's logs can hold jobs that have a tenant."""
         self.jobs = jobs
         self.names: list[Named] = []
         """Of the jobs that go to a log or have a key."""
@@ -40,7 +41,7 @@ class Layout:
         rows: list[int] = []
         for (app, name), positions in by_name.items():
             alike = [jobs[position] for position in positions]
-            if goes_to_log := to_log and _fit_one_log(alike):
+            if goes_to_log := to_log and _fit_one_log(alike, with_tenants):
                 self._cut(positions, alike)
             else:
                 rows += positions
@@ -70,12 +71,13 @@ class Layout:
                 )
 
 
-def _fit_one_log(jobs: list[NewJob]) -> bool:
+def _fit_one_log(jobs: list[NewJob], with_tenants: bool) -> bool:
     """Jobs of one name may share keys, so either all of them go to one log or none does."""
     queue, binding, priority = jobs[0].queue, jobs[0].binding, jobs[0].priority
+    has_tenant = with_tenants and jobs[0].tenant is not None
     return not any(
         job.stream is None
-        or job.tenant is not None
+        or (job.tenant is not None) != has_tenant
         or job.aliases
         or job.queue != queue
         or job.binding != binding

@@ -40,7 +40,7 @@ class Supply(Struct, frozen=True):
     priority: int
     place: int
     has_tenant: bool = False
-    """As in `Ready`, rows with a tenant are a supply apart. Their priority and place are zero."""
+    """As in `Ready`, jobs with a tenant are a supply apart. If they are rows, priority and place are zero."""
 
 
 class Segment(Struct, array_like=True, gc=False):
@@ -56,6 +56,7 @@ class Segment(Struct, array_like=True, gc=False):
     largest_input: int
     order_hashes: list[int | None]
     unstarted: str
+    tenants: list[str] | None = None
 
 
 class Leased(Struct, array_like=True):
@@ -128,3 +129,8 @@ def stays_in_log(transition: Transition) -> bool:
 
 def has_log(store: Store) -> bool:
     return getattr(store, "has_log", False)
+
+
+def logs_tenants(store: Store) -> bool:
+    """Whether its logs can hold jobs that have a tenant."""
+    return getattr(store, "logs_tenants", False)

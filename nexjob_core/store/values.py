@@ -97,8 +97,8 @@ class NewJob(Struct, gc=False, rename=_STORED_NAMES):
     name, and either this stream or none.
     """
     tenant: str | None = None
-    """Up to 255 characters with no NUL, and perhaps empty. Such a job is never kept in a log, whatever its
-    `stream`, and only `claim_for_tenants` takes it. It keeps its tenant for as long as it is stored.
+    """Up to 255 characters with no NUL, and perhaps empty. A job keeps it for as long as it is stored.
+    Only `claim_for_tenants` takes its row, and only a store that `logs_tenants` heeds its `stream`.
     """
     aliases: tuple[str, ...] = ()
     """Other names that jobs with its order hash may have, in a log or not.

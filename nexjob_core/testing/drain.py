@@ -139,7 +139,7 @@ class Drain:
         for name, usage in THROTTLES.read(store, app.name).items():
             rests.append(app.throttles[name].rest(usage.value, now))
         for name, usages in TENANT_THROTTLES.values(store, app.name).items():
-            rests += (app.throttles[name].rest(usage, now) for usage in usages.values())
+            rests += (app.throttles[name].rest(usage, now) for usage, _ in usages)
         yield from (rest for rest in rests if rest > 0)
 
     @contextmanager

@@ -4,6 +4,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from functools import cache
 from operator import attrgetter
 
 from nexjob_core.fleet.heartbeat import Membership
@@ -58,6 +59,7 @@ class Admission:
         self._replaced |= {throttles[name] for name in self._tenant_throttles}
         self._active: set[Limiter] = set(self._breakers.values())
         """The limiters that may have something to settle."""
+        self._limiters, self.tenant_limiters = cache(self._find_limiters), cache(self._find_tenant_limiters)
         self.has_limiters = bool(self._breakers) or any(self._of_job.values())
         self.next_try = math.inf
         """When to ask again a limiter that refused a ready job type in the last call of `grants`."""
@@ -127,13 +129,13 @@ class Admission:
                 permits.update({limiter: permits[limiter] - limit for limiter in limiters})
         return grants
 
-    def tenant_limiters(self, job_type: JobType) -> list[TenantLimiter]:
-        job, limiters = self._jobs[job_type[1]], list[TenantLimiter]()
-        if job.obeys_breaker and (breaker := self._tenant_breakers.get(job_type[0])):
-            limiters.append(breaker)
-        if job.throttle and job.throttle.per_tenant:
-            limiters.append(self._tenant_throttles[job.throttle.name])
-        return limiters
+    def limits_only_by_tenant(self, job_type: JobType) -> bool:
+        """Whether tenants have no permits to share, and need none that must be used at once."""
+        return (
+            job_type[0] not in self._paused
+            and not any(limiter.limits for limiter in self._limiters(job_type, True))
+            and all(limiter.allows_ahead for limiter in self.tenant_limiters(job_type))
+        )
 
     def review_tenants(self) -> None:
         for limiter in self._of_tenants:
@@ -215,7 +217,15 @@ class Admission:
             self.next_try = min(self.next_try, limiter.rest_until)
         return granted
 
-    def _limiters(self, job_type: JobType, of_tenants: bool) -> list[Limiter]:
+    def _find_limiters(self, job_type: JobType, of_tenants: bool) -> list[Limiter]:
         breaker = self._breakers.get(job_type[0]) if self._jobs[job_type[1]].obeys_breaker else None
         limiters = [breaker, *self._of_job[job_type[1]]] if breaker else self._of_job[job_type[1]]
         return [each for each in limiters if each not in self._replaced] if of_tenants else limiters
+
+    def _find_tenant_limiters(self, job_type: JobType) -> list[TenantLimiter]:
+        job, limiters = self._jobs[job_type[1]], list[TenantLimiter]()
+        if job.obeys_breaker and (breaker := self._tenant_breakers.get(job_type[0])):
+            limiters.append(breaker)
+        if job.throttle and job.throttle.per_tenant:
+            limiters.append(self._tenant_throttles[job.throttle.name])
+        return limiters

@@ -7,6 +7,7 @@ import asyncio
 import math
 import time
 from collections.abc import Mapping
+from functools import partial
 from typing import cast
 
 from nexjob_core.errors import Conflict
@@ -15,7 +16,7 @@ from nexjob_core.fleet.values import WorkerState
 from nexjob_core.jobs.declarations import Declarations
 from nexjob_core.policies.settings import AppSettings
 from nexjob_core.store import Claim, Grant, State, Store
-from nexjob_core.store.log_protocol import LogStore
+from nexjob_core.store.log_protocol import LogStore, stays_in_log
 from nexjob_core.support.loop import Loop
 from nexjob_core.worker.admission import Admission
 from nexjob_core.worker.batches import Batches
@@ -98,6 +99,7 @@ class Dispatcher:
             self.admission,
             self.in_flight,
             self._batches,
+            self._paces,
             self._claim_for_tenants,
         )
         self._fills = 0
@@ -153,7 +155,8 @@ class Dispatcher:
         if is_due := self._write_in() <= 0:
             self._next_claim = 0 if self._feed.is_watching else self._next_claim
             self._exchange(
-                Demand(), with_results=self._results.due_in() <= 0 or not self._results.is_troubled
+                Demand(self._claimed_as),
+                with_results=self._results.due_in() <= 0 or not self._results.is_troubled,
             )
         return is_due
 
@@ -194,8 +197,11 @@ class Dispatcher:
             room = room.less(taken)
         if tenants_first and job_types.ready:
             room = room.less(self._tenants.fill(room))
-        if room.limit > 0 and self._may_find_work():
-            claimed = self._take(room)
+        # Tenants' rows come after their entries, which would otherwise take all the room.
+        is_owed = tenants_first and self._feed.is_watching and self._tenants.next_try <= time.monotonic()
+        for_entries = room.less(math.ceil(room.limit / 4)) if is_owed else room
+        if for_entries.limit > 0 and self._may_find_work():
+            claimed = self._take(for_entries)
             self._has_news_since_look |= self._has_freed_a_row
             has_news, self._has_freed_a_row = has_news or self._has_freed_a_row, False
             if not claimed and has_news and not (looked or self._is_stale) and self._look():
@@ -252,10 +258,17 @@ class Dispatcher:
             and all(each.name in ahead for each in grants if (each.queue, each.name) in job_types.ready)
         )
         demand = self._demand([self._shaped(grant, rows_ahead) for grant in grants], room, rows_ahead)
+        demand = demand._replace(gate=partial(self._tenants.gate, room))
         may_write = not results.is_troubled and (not self._feed.is_saturated or results.due_in() <= 0)
         claims = self._exchange(demand, with_results=may_write)
-        if self.in_flight.take(claims, room.slots, ahead, has_rows_ahead=rows_ahead):
+        of_tenants, plain = [], claims
+        if any(claim.tenant is not None for claim in claims):
+            of_tenants = [claim for claim in claims if claim.tenant is not None]
+            plain = [claim for claim in claims if claim.tenant is None]
+        if self.in_flight.take(plain, room.slots, ahead, has_rows_ahead=rows_ahead):
             self._rows_may_wait_from = time.monotonic() + POLL
+        if of_tenants:
+            self.in_flight.take(of_tenants, room.slots, room.ahead, has_rows_ahead=False)
         if claims and self._feed.is_saturated:
             time.sleep(HEAD_START)
         wait = min(self._feed.work_in(demand), SECOND_TRY if claims else POLL)
@@ -310,7 +323,7 @@ class Dispatcher:
             applied, claims, is_stale = self._feed.exchange(results, transitions, demand)
         except Exception as error:
             self._feed.forget()
-            if demand.grants:
+            if demand.limit:
                 self._doubt_claim()
                 self._has_news = bool(results)
             if not results:
@@ -344,7 +357,11 @@ class Dispatcher:
             self._has_news = True
         if own_work or self.admission.has_limiters:
             self._next_claim = 0
-        self._tenants.expect()
+        # A tenant's entry has no row behind it, and no permit that a row could be waiting for.
+        if any(
+            each.origin is None or run.claim.tenant is None or not stays_in_log(each) for run, each in results
+        ):
+            self._tenants.expect()
         if shared_work or (own_work and self._stopping):
             self._store.notify(self._settings.app)
 

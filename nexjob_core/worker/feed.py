@@ -1,13 +1,15 @@
 """A worker's exchange with the store: results go in, and claims come out."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, cast
 
 from nexjob_core.errors import Conflict
 from nexjob_core.store import Claim, Grant, Ready, SqlStore, State, Store, Transition
 from nexjob_core.store.claim_order import byte_bound
 from nexjob_core.store.sql_protocol import is_sql
+from nexjob_core.worker.gate import Gate
+from nexjob_core.worker.job_types import JobType
 from nexjob_core.worker.results import Result
 from nexjob_core.worker.run import Run
 
@@ -24,6 +26,8 @@ class Demand(NamedTuple):
     idle_slots: int = 0
     guards: Mapping[str, int] = {}
     is_for_a_batch: bool = False
+    gate: Callable[[JobType], Gate | None] | None = None
+    """Says how tenants' entries of a job type may start. With no gate, they are to become rows."""
 
 
 class Exchanged(NamedTuple):

@@ -13,7 +13,7 @@ from nexjob_core.store import Ready, Store
 T = TypeVar("T")
 
 BINDINGS_INTERVAL = 10.0
-TENANTS_LINGER = 10.0
+TENANTS_LINGER = 60.0
 """For this long after a job type last had a tenant's job ready, its next is claimed without a look first."""
 
 JobType = tuple[str, str]

@@ -16,6 +16,7 @@ from nexjob_core.worker.log_reader import PATIENCE, LogReader
 from nexjob_core.worker.pace import Paces
 from nexjob_core.worker.results import Result
 from nexjob_core.worker.sharing import Taken, share_out
+from nexjob_core.worker.tenant_log_reader import TenantLogReader
 
 WATCH = 0.02
 """How often it asks whether the blocked keys still have rows."""
@@ -53,15 +54,15 @@ class LogFeed(Feed):
         self._rows = {job_type: each.priority for job_type, each in rows.items()}
         for supply in supplies:
             if (log := supply.log) is not None:
-                reader = self._readers.get(log) or LogReader(
-                    self._store, supply, self._paces[supply.name], now
-                )
+                kind = TenantLogReader if supply.has_tenant else LogReader
+                reader = self._readers.get(log) or kind(self._store, supply, self._paces[supply.name], now)
                 self._readers[log] = reader
                 reader.seen(supply, now)
                 first = rows.get(reader.job_type)
                 reader.needs_more_rows = first is None or _rank(supply) < _rank(first)
         self._has_slow_backlog = any(
             each.log is not None
+            and not each.has_tenant
             and self._paces[each.name].is_slow
             and (each.queue, each.name) in self._granted
             for each in supplies
@@ -93,14 +94,18 @@ class LogFeed(Feed):
         now, granted = time.monotonic(), {(grant.queue, grant.name) for grant in demand.grants}
         if demand.rows and not granted.isdisjoint(self._rows):
             return 0
-        waits = [reader.work_in(now) for reader in self._readers.values() if reader.job_type in granted]
+        readers = [
+            each for each in self._readers.values() if each.job_type in granted or each.supply.has_tenant
+        ]
+        waits = [reader.work_in(now) for reader in readers]
         return min(waits, default=math.inf)
 
     def duty_in(self) -> float:
-        windows = [reader.window for reader in self._readers.values() if reader.window.sizes]
-        if any(window.blocked for window in windows):
-            return self._next_watch - time.monotonic()
-        return self._next_watch + PATIENCE / 4 - time.monotonic() if windows else math.inf
+        now, readers = time.monotonic(), self._readers.values()
+        waits = [reader.spill_in(now) for reader in readers if isinstance(reader, TenantLogReader)]
+        for window in [reader.window for reader in readers if reader.window.sizes]:
+            waits.append(self._next_watch + (0 if window.blocked else PATIENCE / 4) - now)
+        return min(waits, default=math.inf)
 
     def is_held_up_by(self, results: Iterable[Result]) -> bool:
         for run, transition in results:
@@ -121,15 +126,19 @@ class LogFeed(Feed):
         if demand.limit and not demand.is_for_a_batch:
             self._granted = set(grants)
         to_spill = self._account(results, transitions, now)
+        granted: dict[LogReader, Grant] = {}
         for reader in readers:
-            if grant := grants.get(reader.job_type):
+            if isinstance(reader, TenantLogReader):
+                grant = reader.read(demand, now)
+            elif grant := grants.get(reader.job_type):
                 self._read(reader, grant, demand, now)
+            if grant and grant.limit:
+                granted[reader] = grant
             if reader.window.sizes and (spilled := reader.spills(now)):
                 to_spill += spilled
                 self._expect_rows(reader.job_type)
         # This comes after the spills, so that no entry is both started and spilled.
-        runnable = [reader for reader in readers if reader.window.runnable]
-        taken, slots = share_out(runnable, self._rows, grants, demand, next(self._turns))
+        taken, slots = share_out(granted, self._rows, grants, demand, next(self._turns))
         watched = []
         if now >= self._next_watch:
             self._next_watch = now + WATCH

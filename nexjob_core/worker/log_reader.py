@@ -5,7 +5,7 @@ import time
 from collections import deque
 
 from nexjob_core.store import Claim, Grant, Origin
-from nexjob_core.store.log_protocol import SHARDS, Entry, Input, LogStore, Supply
+from nexjob_core.store.log_protocol import SHARDS, Entry, Input, Leased, LogStore, Supply
 from nexjob_core.worker.pace import MOST_BYTES, Pace
 from nexjob_core.worker.window import Window
 
@@ -48,6 +48,11 @@ class LogReader:
         """Since when entries have been runnable, with none started."""
         self._starts: deque[tuple[float, list[int]]] = deque()
         self._is_crowded = False
+
+    @property
+    def is_slow(self) -> bool:
+        """Whether its entries are all to be spilled."""
+        return self.pace.is_slow
 
     def expect(self) -> None:
         self._unread = set(_ALL_SHARDS)
@@ -93,19 +98,19 @@ class LogReader:
 
     def spills(self, now: float) -> list[Entry]:
         """The entries that are to become rows."""
-        window, pace, spilled = self.window, self.pace, []
+        window, spilled = self.window, []
         while self._starts and self._starts[0][0] < now - PATIENCE:
             spilled += window.spill_started(window.started.keys() & self._starts.popleft()[1], now)
         if self._waiting_since < now - PATIENCE and window.runnable:
-            pace.note_stall()
+            self.pace.note_stall()
             self._waiting_since = math.inf
         if self._is_crowded and window.sizes:
             self._is_crowded, self._next_search = False, now
             spilled += window.spill_longest(AT_ONCE, now)
-        if pace.is_slow:
+        if self.is_slow:
             spilled += window.spill_runnable(AT_ONCE, now)
         if window.blocked:
-            spilled += window.spill_blocked(AT_ONCE, now if pace.is_slow else now - PATIENCE)
+            spilled += window.spill_blocked(AT_ONCE, now if self.is_slow else now - PATIENCE)
         return spilled
 
     def claims(
@@ -131,6 +136,7 @@ class LogReader:
                 False,
                 started_at - segment.stored_at,
                 origins[segment.first_id],
+                None if segment.tenants is None else segment.tenants[id - segment.first_id],
             )
             for id, order_hash, segment in taken
             if id in inputs
@@ -163,7 +169,7 @@ class LogReader:
         if leased is None:
             self._unread, self._next_try = set(), now + 0.002
             return
-        self.window.add(leased, now)
+        self._add(leased, now)
         if not leased.has_more:
             self._unread = self._unread - shards
         self._has_more = bool(self._unread)
@@ -172,6 +178,9 @@ class LogReader:
         if leased.is_shared and not leased.has_more:
             self._next_try = min(self._next_try, now + PATIENCE / 5)
             self._next_take_over = min(self._next_take_over, now + PATIENCE / 2)
+
+    def _add(self, leased: Leased, now: float) -> None:
+        self.window.add(leased, now)
 
     def _search_past_the_window(self, now: float) -> None:
         """A few keys have filled the window. They give way only if others are waiting behind them."""

@@ -1,5 +1,6 @@
 """How quickly a worker gets through the jobs of each name."""
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Iterable
 
@@ -14,6 +15,8 @@ MOST_BYTES = 16 * 2**20
 """A claim that goes ahead ends with the job that takes its bodies past this size."""
 LEAST_RATE = 500
 """A worker that could not run this many jobs a second gains nothing from a log, and would only hoard it."""
+LEAST_RATE_FOR_TENANTS = 2500
+"""Below this, tenants' jobs lose little as rows, and so can take exact turns."""
 _MEMORY = 0.1
 
 
@@ -33,6 +36,12 @@ class Pace:
     def is_slow(self) -> bool:
         """Whether its jobs are better off as rows, claimed only for free slots."""
         return self.commits_alone or (self._duration or 0) * LEAST_RATE > self._concurrency
+
+    @property
+    def is_quick(self) -> bool:
+        """Whether its jobs are known to run so quickly that tenants need not take turns."""
+        duration = math.inf if self._duration is None or self.commits_alone else self._duration
+        return duration * LEAST_RATE_FOR_TENANTS < self._concurrency
 
     @property
     def in_a_row(self) -> int:

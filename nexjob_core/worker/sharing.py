@@ -13,7 +13,7 @@ Taken = dict[LogReader, list[Entry]]
 
 
 def share_out(
-    readers: list[LogReader],
+    of_readers: Mapping[LogReader, Grant],
     rows: Mapping[JobType, int],
     grants: Mapping[JobType, Grant],
     demand: Demand,
@@ -28,8 +28,8 @@ def share_out(
     highest = dict(of_rows)
     readers = [
         reader
-        for reader in sorted(readers, key=lambda reader: -reader.supply.priority)
-        if reader.job_type in grants and reader.supply.priority >= highest.get(reader.supply.queue, -math.inf)
+        for reader in sorted(of_readers, key=lambda reader: -reader.supply.priority)
+        if reader.window.runnable and reader.supply.priority >= highest.get(reader.supply.queue, -math.inf)
     ]
     highest.update({reader.supply.queue: reader.supply.priority for reader in reversed(readers)})
     sharers: list[LogReader | None] = [r for r in readers if r.supply.priority == highest[r.supply.queue]]
@@ -37,12 +37,13 @@ def share_out(
         sharers.append(None)
 
     taken: Taken = {}
-    allowed = {job_type: grant.limit for job_type, grant in grants.items()}
+    allowed = {grant: grant.limit for grant in of_readers.values()}
     left, for_rows = demand.limit, 0
 
     def take(reader: LogReader, most: int) -> int:
-        if entries := reader.take(min(most, allowed[reader.job_type]), grants[reader.job_type]):
-            allowed[reader.job_type] -= len(entries)
+        grant = of_readers[reader]
+        if entries := reader.take(min(most, allowed[grant]), grant):
+            allowed[grant] -= len(entries)
             taken[reader] = taken.get(reader, []) + entries
         return len(entries)
 

@@ -6,13 +6,14 @@ import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from nexjob_core.fleet.heartbeat import Membership
-from nexjob_core.fleet.shared import PROCESSES, TENANT_THROTTLES, tenant_circuits
+from nexjob_core.fleet.shared import PROCESSES, TENANT_THROTTLES, Entry, tenant_circuits
 from nexjob_core.policies.breaker import Breaker, Circuit, Stage
-from nexjob_core.policies.throttle import Throttle, Usage
+from nexjob_core.policies.throttle import TenantUsages, Throttle, Usage
 from nexjob_core.store import Put, Store, Transition
 from nexjob_core.worker.limiters import SHORT_REST, BreakerLimiter
 from nexjob_core.worker.pace import HORIZON
@@ -21,8 +22,18 @@ from nexjob_core.worker.run import Run
 REVIEW_INTERVAL = 1.0
 RECALLS_A_REVIEW = 20
 """Looking for one tenant's canary takes several queries, during which nothing is claimed."""
+TRUSTED = 0.25
+"""For so many seconds after it has read the store's clock, a throttle may tell that time by its own."""
 UNLIMITED = 2**31
 _UNUSED = Usage()
+
+
+class _Outcome(NamedTuple):
+    """Of asking for one tenant's permits."""
+
+    granted: int
+    usage: Usage
+    rest: float
 
 
 class TenantLimiter(ABC):
@@ -47,6 +58,10 @@ class TenantLimiter(ABC):
     @abstractmethod
     def acquire(self, wanted: Mapping[str, int], *, is_ahead: bool) -> dict[str, int]:
         """The permits of each tenant that gets any."""
+
+    @abstractmethod
+    def book(self, wanted: Mapping[str, int]) -> dict[str, int]:
+        """As `acquire` ahead of the slots, but it may be called again before the jobs are admitted."""
 
     @abstractmethod
     def admit(self, run: Run, tenant: str) -> None: ...
@@ -86,7 +101,11 @@ class TenantThrottles(TenantLimiter):
         """The starts that were paid for and not yet made, each with its tenant's usage after paying."""
         self._lapses_at = 0.0
         """When nothing will be left in the shared value, if nobody writes it again."""
-        self._swept_at = -math.inf
+        self._swept_at = self._booked_at = self._clock_read_at = -math.inf
+        self._clock_read = 0.0
+        self._written: Entry[TenantUsages] | None = None
+        self._is_alone = True
+        """Whether nobody else had written the shared value between our last two writes."""
 
     @property
     def waits_for_writes(self) -> bool:  # type: ignore[override]
@@ -98,34 +117,56 @@ class TenantThrottles(TenantLimiter):
         return self._throttle.most_at_once - self._in_use.get(tenant, 0) * (self._throttle.rate is None)
 
     def acquire(self, wanted: Mapping[str, int], *, is_ahead: bool) -> dict[str, int]:
-        throttle, granted, rests = self._throttle, dict[str, int](), dict[str, float]()
-        process, within = self._heartbeat.id, HORIZON if is_ahead else 0
+        throttle, process, outcomes = self._throttle, self._heartbeat.id, dict[str, _Outcome]()
+        within = HORIZON if is_ahead else 0
+        # While it books for a log, it does without reading the value and the clock each time.
+        may_guess = self._is_alone and min(self._booked_at, self._clock_read_at) > time.monotonic() - TRUSTED
 
-        def take(stored: dict[str, Usage]) -> dict[str, Usage]:
-            stored = stored | {
-                tenant: throttle.give_back(stored[tenant], process, self._in_use[tenant], *unused[tenant])
-                for tenant in unused.keys() & stored
-            }
-            usages = self._current(stored, now := self._store.info().now)
-            for tenant, count in wanted.items():
+        def take(stored: TenantUsages) -> TenantUsages:
+            if not may_guess:
+                self._clock_read, self._clock_read_at = self._store.info().now, time.monotonic()
+            now = self._clock_read + time.monotonic() - self._clock_read_at
+            self._is_alone = self._written is None or stored == self._written.value
+
+            usages, answers = self._current(stored, unused, now), dict[tuple[int, int, int], _Outcome]()
+            asked = [(tenant, usages.get(tenant, _UNUSED), count) for tenant, count in wanted.items()]
+            for tenant, usage, count in asked:
+                # Tenants that share a usage mostly ask alike, and so go on sharing one.
                 in_use = self._in_use.get(tenant, 0)
-                usage, got = throttle.take(usages.get(tenant, _UNUSED), process, in_use, count, now, within)
-                usages[tenant], granted[tenant] = usage, got
-                rests[tenant] = throttle.rest(usage, now) or SHORT_REST * (got < count)
-            latest = max((usage.paid_until for usage in usages.values()), default=None)
+                question = id(usage), in_use, count
+                if (outcome := answers.get(question)) is None:
+                    usage, got = throttle.take(usage, process, in_use, count, now, within)
+                    rest = throttle.rest(usage, now) or SHORT_REST * (got < count)
+                    outcome = answers[question] = _Outcome(got, usage, rest)
+                outcomes[tenant], usages[tenant] = outcome, outcome.usage
+            changed = _grouped(usages)
+            latest = max((usage.paid_until for usage, _ in changed), default=None)
             self._lapses_at = math.inf if latest is None else time.monotonic() + latest - now
-            return usages
+            return changed
 
         self._recorded, unused, self._unused = None, self._unused, {}
         for tenant in unused:
             self._rest_until.pop(tenant, None)
-        after = TENANT_THROTTLES.update(self._store, self._app, throttle.name, {}, take, delete_default=True)
+        self._written = TENANT_THROTTLES.update(
+            self._store,
+            self._app,
+            throttle.name,
+            [],
+            take,
+            delete_default=True,
+            guess=self._written if may_guess else None,
+        )
+        granted, now = {tenant: got for tenant, (got, _, _) in outcomes.items() if got}, time.monotonic()
         if throttle.rate is not None:
-            self._unused = {tenant: (got, after.value[tenant]) for tenant, got in granted.items() if got}
+            self._unused = {tenant: (got, usage) for tenant, (got, usage, _) in outcomes.items() if got}
         self._recorded = self._in_use + Counter(granted) if throttle.concurrency else Counter()
-        now = time.monotonic()
-        self._rest_until.update({tenant: now + rest for tenant, rest in rests.items() if rest})
-        return {tenant: got for tenant, got in granted.items() if got}
+        self._rest_until.update({tenant: now + rest for tenant, (_, _, rest) in outcomes.items() if rest})
+        return granted
+
+    def book(self, wanted: Mapping[str, int]) -> dict[str, int]:
+        # Earlier permits are about to be used, so they must not be given back.
+        self._unused, self._booked_at = {}, time.monotonic()
+        return self.acquire(wanted, is_ahead=True)
 
     def admit(self, run: Run, tenant: str) -> None:
         if self._throttle.concurrency:
@@ -151,18 +192,37 @@ class TenantThrottles(TenantLimiter):
         if now >= self._lapses_at:
             self.acquire({}, is_ahead=False)
 
-    def _current(self, stored: dict[str, Usage], now: float) -> dict[str, Usage]:
+    def _current(
+        self, stored: TenantUsages, unused: Mapping[str, tuple[int, Usage]], now: float
+    ) -> dict[str, Usage]:
         """With our permits as they are now, and without the dead's, or the tenants that are at rest."""
-        if self._throttle.concurrency:
-            process, living = self._heartbeat.id, None
-            has_others = any(usage.permits.in_use.keys() - {process} for usage in stored.values())
+        throttle, process, usages = self._throttle, self._heartbeat.id, dict[str, Usage]()
+        for usage, tenants in stored:
+            usages.update(dict.fromkeys(tenants if usage.matters(now) else (), usage))
+        changed = {
+            tenant: throttle.give_back(usages[tenant], process, self._in_use[tenant], *unused[tenant])
+            for tenant in unused.keys() & usages
+        }
+        if throttle.concurrency:
+            has_others, living = any(usage.permits.in_use.keys() - {process} for usage, _ in stored), None
             if has_others and time.monotonic() - self._swept_at >= 1:
                 self._swept_at, living = time.monotonic(), PROCESSES.read(self._store, self._app)
-            stored = dict.fromkeys(self._in_use, _UNUSED) | stored
-            for tenant, usage in stored.items():
+            for tenant, usage in (dict.fromkeys(self._in_use, _UNUSED) | usages | changed).items():
                 permits = usage.permits if living is None else usage.permits.among(living)
-                stored[tenant] = replace(usage, permits=permits.with_count(process, self._in_use[tenant]))
-        return {tenant: usage for tenant, usage in stored.items() if usage.matters(now)}
+                changed[tenant] = replace(usage, permits=permits.with_count(process, self._in_use[tenant]))
+        usages |= changed
+        for tenant in [tenant for tenant, usage in changed.items() if not usage.matters(now)]:
+            del usages[tenant]
+        return usages
+
+
+def _grouped(usages: Mapping[str, Usage]) -> TenantUsages:
+    groups: dict[int, tuple[Usage, list[str]]] = {}
+    for tenant, usage in usages.items():
+        if (group := groups.get(id(usage))) is None:
+            group = groups[id(usage)] = usage, []
+        group[1].append(tenant)
+    return list(groups.values())
 
 
 class TenantBreakers(TenantLimiter):
@@ -201,6 +261,10 @@ class TenantBreakers(TenantLimiter):
                 if not granted[tenant]:
                     del granted[tenant]
         return granted
+
+    def book(self, wanted: Mapping[str, int]) -> dict[str, int]:
+        limited = {tenant for tenant in self._limiters.keys() & wanted if self._limiters[tenant].limits}
+        return {tenant: count for tenant, count in wanted.items() if tenant not in limited}
 
     def admit(self, run: Run, tenant: str) -> None:
         if limiter := self._limiters.get(tenant):

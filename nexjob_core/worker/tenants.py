@@ -6,12 +6,14 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from itertools import count
 
+from nexjob_core.fleet.invitations import Inviter
 from nexjob_core.store import Claim, Grant, Store
 from nexjob_core.worker.admission import Admission
 from nexjob_core.worker.batches import LARGEST_BATCH, Batches
+from nexjob_core.worker.gate import Gate
 from nexjob_core.worker.in_flight import InFlight
 from nexjob_core.worker.job_types import JobType, JobTypes, rotated
-from nexjob_core.worker.pace import MOST_BYTES
+from nexjob_core.worker.pace import MOST_BYTES, Paces
 from nexjob_core.worker.room import Room
 from nexjob_core.worker.turns import Page, Turns
 
@@ -30,6 +32,7 @@ class Tenants:
         admission: Admission,
         in_flight: InFlight,
         batches: Batches,
+        paces: Paces,
         claim: Callable[[Grant, Mapping[str, int]], list[Claim]],
     ) -> None:
         self._store = store
@@ -38,7 +41,9 @@ class Tenants:
         self._admission = admission
         self._in_flight = in_flight
         self._batches = batches
+        self._paces = paces
         self._claim = claim
+        self._inviter = Inviter(store, app)
         self._turns: dict[JobType, Turns] = {}
         self._calls = count()
         self._no_ahead_until = 0.0
@@ -58,6 +63,16 @@ class Tenants:
             self.expect()
         elif not self._job_types.of_tenants:
             self.next_try = math.inf
+        self._inviter.invite_only(self._names_to_invite())
+
+    def gate(self, room: Room, job_type: JobType) -> Gate | None:
+        """None unless the job type's entries may start from their log."""
+        if not self._needs_no_turns(job_type):
+            return None
+        job = self._job_types.job_of(job_type)
+        slots = room.idle_slots if job.retry.attempts == 1 else room.slots
+        limit = slots + room.ahead.get(job.name, -reserve_of(self._in_flight.slots.count))
+        return Gate(Grant(*job_type, max(limit, 0)), self._admission.tenant_limiters(job_type))
 
     def fill(self, room: Room) -> int:
         """Starts jobs, and returns how much of the room they took."""
@@ -71,6 +86,25 @@ class Tenants:
         if taken >= room.limit or any(turns.lacked_room for turns in self._turns.values()):
             self._room_left = min(self._room_left, room.limit - taken)
         return taken
+
+    def _needs_no_turns(self, job_type: JobType) -> bool:
+        job = self._job_types.job_of(job_type)
+        return (
+            not job.batch
+            and self._paces[job.name].is_quick
+            and self._admission.limits_only_by_tenant(job_type)
+        )
+
+    def _names_to_invite(self) -> set[str]:
+        job_types, now = self._job_types.of_tenants, time.monotonic()
+        # Jobs that hang never end, and so do not slow the pace.
+        has_room = self._in_flight.slots_wanted < self._in_flight.slots.count
+        quick = {
+            each
+            for each in job_types
+            if self._needs_no_turns(each) and (has_room or self._paces[each[1]].ahead(now))
+        }
+        return {name for _, name in quick} - {name for _, name in job_types.keys() - quick}
 
     def _fill(self, job_type: JobType, room: Room) -> int:
         admission, job = self._admission, self._job_types.job_of(job_type)

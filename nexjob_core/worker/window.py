@@ -2,8 +2,8 @@
 
 import math
 from collections import Counter, deque
-from collections.abc import Collection, Iterable
-from itertools import count
+from collections.abc import Callable, Collection, Iterable
+from itertools import count, filterfalse
 from operator import itemgetter
 
 from nexjob_core.store.log_protocol import Entry, Leased, Segment
@@ -133,6 +133,13 @@ class Window:
     def spill_runnable(self, most: int, now: float) -> list[Entry]:
         spilled = self._oldest(most)
         self.blocked.update({key: now for _, key, _ in spilled if key is not None})
+        return self._taken_out(spilled)
+
+    def spill_keys_of(self, is_unwanted: Callable[[Entry], bool]) -> list[Entry]:
+        """Takes out these runnable entries, and leaves what is behind them for the next `spill_blocked`."""
+        spilled = list(filter(is_unwanted, self.runnable))
+        self.runnable[:] = filterfalse(is_unwanted, self.runnable)
+        self.blocked.update({key: -math.inf for _, key, _ in spilled if key is not None})
         return self._taken_out(spilled)
 
     def spill_blocked(self, most: int, since: float) -> list[Entry]:

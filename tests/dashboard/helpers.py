@@ -91,7 +91,7 @@ def trip(app, queue, *tenants, circuit=None):
 
 def use_permits(app, throttle, **tenants):
     """A live process has so many for each tenant, and a dead one has one more."""
-    usages = {tenant: Usage(Permits({"live": count, "dead": 1})) for tenant, count in tenants.items()}
+    usages = [(Usage(Permits({"live": count, "dead": 1})), [tenant]) for tenant, count in tenants.items()]
     app.store.put([TENANT_THROTTLES.put(app.name, throttle, usages), _process(app, "live")])
 
 

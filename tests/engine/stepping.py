@@ -144,7 +144,8 @@ def fleet(store_url, monkeypatch):
     made = Fleet(store_url)
     clock = SimpleNamespace(monotonic=lambda: made.now, sleep=lambda seconds: None)
     for name, module in sys.modules.copy().items():
-        if name.startswith("nexjob_core.worker.") and getattr(module, "time", None) is time:
+        is_stepped = name.startswith(("nexjob_core.worker.", "nexjob_core.fleet.invitations"))
+        if is_stepped and getattr(module, "time", None) is time:
             monkeypatch.setattr(module, "time", clock)
     yield made
     for worker in made.workers:

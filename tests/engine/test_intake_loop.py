@@ -9,6 +9,7 @@ import pytest
 from nexjob_core import BrokerError, StoreUnavailable
 from nexjob_core.brokers import Connector, Delivery, Received, Source, SourceStatus, Trigger
 from nexjob_core.errors import BrokerBusy
+from nexjob_core.fleet.invitations import Inviter
 from nexjob_core.intake import report
 from nexjob_core.intake.redeliveries import Redeliveries
 from nexjob_core.store import Where
@@ -28,7 +29,7 @@ class Queue(Trigger, Source):
 
     sources = ("orders",)
 
-    def __init__(self, app, count):
+    def __init__(self, app, count, **options):
         self.connector = app.connector("broker", Account())
         self.unacked = dict.fromkeys(b"%d" % n for n in range(count))
         self.deliveries = Counter()
@@ -36,7 +37,7 @@ class Queue(Trigger, Source):
         self.at_once = count
         self.state = SourceStatus(ready=True)
         self.ran = []
-        app.bind(self, app.job(name="record")(lambda body: self.ran.append(int(body))))
+        app.bind(self, app.job(name="record")(lambda body: self.ran.append(int(body))), **options)
 
     def open(self, context):
         self.inbox = deque(self.unacked)
@@ -146,3 +147,19 @@ def test_a_binding_that_is_not_consuming_says_why_and_in_time_counts_as_failing(
 
         queue.state = SourceStatus(ready=True)
         wait_until(lambda: (intake.state.phase, intake.state.reason) == ("receiving", None))
+
+
+@pytest.mark.parametrize("is_invited", [True, False])
+def test_tenants_messages_go_to_the_log_only_if_a_worker_has_invited_them(
+    make_app, postgres_url, is_invited, monkeypatch
+):
+    monkeypatch.setattr("nexjob_core.fleet.invitations.LASTS", 600)
+    app = make_app(postgres_url)
+    queue = Queue(app, 5, tenant="account")
+    Inviter(app.store, app.name).invite_only({"record" if is_invited else "other"})
+    with app.running(workers=False):
+        wait_until(lambda: not queue.unacked)
+
+    assert [(each.log is not None, each.has_tenant) for each in app.store.look(app.name)] == [
+        (is_invited, True)
+    ]

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import pytest
 
-from nexjob_core import Retry, State, StoreUnavailable
+from nexjob_core import Retry, State, StoreUnavailable, Throttle
 from nexjob_core.admin import controls
 from nexjob_core.admin.actions import CANCEL, DELETE, RETRY_OUT_OF_ORDER
 from nexjob_core.admin.selection import Selection
@@ -14,6 +14,7 @@ from nexjob_core.maintenance.cancel import finish_cancelling
 from nexjob_core.maintenance.promote import promote
 from nexjob_core.maintenance.rescue import rescue_transitions
 from nexjob_core.store import LIVE, Where
+from nexjob_core.worker.pace import Pace
 from tests.support import all_jobs, counts
 
 KEYS = [None, 0, 0, 0, 32, 64, 1, 33, 2, -5]
@@ -24,11 +25,14 @@ class Hopeless(Exception):
 
 
 class Simulation:
-    def __init__(self, fleet, seed):
+    def __init__(self, fleet, seed, tenants=(None,)):
+        self.tenants = tenants
         self.fleet, self.store, self.chance = fleet, fleet.store, random.Random(seed)
         self.runs_ahead = seed % 4 == 3
         retry = Retry(attempts=1000, backoff=0.05, never_on=[Hopeless])
-        fleet.declare(retry=retry, on_failure="hold" if seed % 2 else "continue", run_ahead=self.runs_ahead)
+        throttle = Throttle("each", rate=50, per_tenant=True) if any(tenants) and seed % 3 else None
+        on_failure = "hold" if seed % 2 else "continue"
+        fleet.declare(retry=retry, on_failure=on_failure, run_ahead=self.runs_ahead, throttle=throttle)
         fleet.on_start = self.check_start
         self.workers = [fleet.worker(concurrency) for concurrency in (40, 40, 3)]
         self.key_of, self.order = {}, defaultdict(list)
@@ -48,6 +52,7 @@ class Simulation:
     def receive(self):
         keys = self.chance.choices(KEYS, k=self.chance.choice([1, 5, 30]))
         unusual = self.chance.choice([{}] * 12 + [{"queue": "other"}, {"stream": None}, {"delay": 0.1}])
+        unusual = unusual | {"tenant": self.chance.choice(self.tenants) if any(self.tenants) else None}
         for id, key in zip(self.fleet.receive(*keys, **unusual), keys, strict=True):
             self.key_of[id] = key
             self.order[key].append(id)
@@ -130,7 +135,20 @@ class Simulation:
     "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.thorough) for n in range(4, 60))]
 )
 def test_every_job_runs_once_and_in_order_whatever_happens(fleet, seed):
-    it = Simulation(fleet, seed)
+    simulate(Simulation(fleet, seed))
+
+
+@pytest.mark.stores("postgres")
+@pytest.mark.parametrize(
+    "seed", [*range(2), *(pytest.param(n, marks=pytest.mark.thorough) for n in range(2, 40))]
+)
+def test_so_does_every_job_with_a_tenant(fleet, seed, monkeypatch):
+    # These handlers take a while, and would otherwise seldom run from the log.
+    monkeypatch.setattr(Pace, "is_quick", property(lambda pace: not pace.is_slow))
+    simulate(Simulation(fleet, seed, ("a", "a", "b", "c", "", None)))
+
+
+def simulate(it):
     weights = {it.step: 60, it.end: 50, it.pass_time: 20, it.receive: 6, it.operate: 3, it.retry: 2}
     weights |= {it.pause: 1, it.crash: 1, it.lose_a_reply: 1, it.check_the_store: 2}
     it.receive()
@@ -140,7 +158,7 @@ def test_every_job_runs_once_and_in_order_whatever_happens(fleet, seed):
 
     assert it.violations == []
     it.check_the_store()
-    states = {job.id: job.state for job in all_jobs(fleet.app)}
+    states = {job.id: job.state for job in all_jobs(it.fleet.app)}
     plain = it.key_of.keys() - it.excused
     assert len(plain) > 100
     assert {(states[id], it.returned[id]) for id in plain} == {(State.SUCCEEDED, 1)}

@@ -32,8 +32,8 @@ def job_type_id(app: str, queue: str, name: str) -> int:
 
 
 @lru_cache(maxsize=4096)
-def log_id(job_type: int, priority: int, binding: str | None) -> int:
-    return _hash_of(job_type, priority, binding)
+def log_id(job_type: int, priority: int, binding: str | None, has_tenant: bool) -> int:
+    return _hash_of(job_type, priority, binding, has_tenant)
 
 
 def progress_columns(progress: Sequence[Progress]) -> list[object]:

@@ -19,7 +19,7 @@ class NewJobs:
 
     def __init__(self, jobs: Sequence[NewJob], *, to_log: bool = True) -> None:
         self._given = jobs
-        layout = Layout(jobs, to_log=to_log)
+        layout = Layout(jobs, to_log=to_log, with_tenants=True)
         self.order = layout.order
         """For each job as it is sent, its position as it was given."""
         self._names: list[dict[str, Any]] = [
@@ -66,7 +66,7 @@ class NewJobs:
             texts(list(map(_dedupe_policy, rows))),
             literal([job.broker_ref for job in jobs]),
             literal([key_hash(job.key) for job in jobs]),
-            texts([None if job.tenant is None else job.tenant.encode() for job in rows]),
+            texts([None if job.tenant is None else job.tenant.encode() for job in jobs]),
             literal([position for position, _ in edges]),
             literal([parent for _, parent in edges]),
             literal(self._segment_of + [None] * (len(jobs) - len(self._segment_of))),
@@ -84,7 +84,7 @@ def bare_job_columns(job: NewJob) -> list[object] | None:
 
 def _log_of(job: NewJob) -> dict[str, Any]:
     job_type = job_type_id(job.app, job.queue, job.name)
-    log = log_id(job_type, job.priority, job.binding)
+    log = log_id(job_type, job.priority, job.binding, job.tenant is not None)
     return {"log": log, "job_type": job_type, "priority": job.priority, "binding": job.binding}
 
 

@@ -21,7 +21,7 @@ def query(verb: str, where: Where, newest_first: bool = False) -> str:
 def arguments(where: Where, **page: int | None) -> dict[str, object]:
     fields, wanted = msgspec.structs.asdict(where).items(), State if where.states is None else where.states
     states = [state for state in wanted if where.finished_since is None or state in FINAL]
-    may_be_entry = where.cause is None and where.tenant is None and not where.holds_key
+    may_be_entry = where.cause is None and not where.holds_key
     may_be_unstarted = may_be_entry and not where.attempted
     return {
         **{name: list(map(str, value)) if isinstance(value, tuple) else value for name, value in fields},

@@ -118,6 +118,7 @@ select * from (
 where (%(started)s or %(enqueued)s or %(waiting)s) and job_type = any ({job_types}) and {of_time}
     and (%(binding)s::text is null or binding = %(binding)s)
     and (%(due_before)s::float8 is null or stored_at < to_timestamp(%(due_before)s))
+    and (%(tenant)s::text is null or %(tenant)s = any (tenants))
 
 -- name: free_heads
 -- The entries that are first in their keys and have not started. Finding them reads the whole of these logs.
@@ -135,7 +136,10 @@ select log, id from (
 where has_started = 0 and not exists (select from nexjob_store.order_keys where order_hash = head.order_hash)
 
 -- name: matching_entries
-cross join lateral (select id, order_hash, is_started from nexjob_store.entries where first_id = segment.first_id) entry
+cross join lateral (
+    select id, order_hash, is_started from nexjob_store.entries
+    where first_id = segment.first_id and (%(tenant)s::text is null or tenant = %(tenant)s)
+) entry
 where case
     when is_started then %(started)s
     when %(enqueued)s = %(waiting)s then %(enqueued)s
@@ -168,8 +172,8 @@ select {row} from (
                     and (%(started)s and bit_count(started) > 0
                         or (%(enqueued)s or %(waiting)s) and bit_count(unstarted) > 0)
                 order by first_id {direction}
-                -- Each but the first has a job for the page, unless only heads are wanted, or only those behind them.
-                limit case when %(enqueued)s = %(waiting)s then %(limit)s::bigint + 1 end
+                -- Each but the first has a job for the page, unless only some of its entries are wanted.
+                limit case when %(enqueued)s = %(waiting)s and %(tenant)s::text is null then %(limit)s::bigint + 1 end
             ) segment
             {matching_entries} and {of_page}
             order by id {direction} limit %(limit)s
@@ -216,7 +220,7 @@ select (
     left join (select id, created_at from nexjob_store.inputs) inputs on inputs.id = job.id
     where job.job_type = any ({job_types}) and {of_jobs}
 ) + case
-    when %(enqueued)s = %(waiting)s then (
+    when %(enqueued)s = %(waiting)s and %(tenant)s::text is null then (
         select coalesce(sum(%(started)s::integer * bit_count(started) + %(waiting)s::integer * bit_count(unstarted)), 0)
         from ({matching_segments}) segment
     )

@@ -76,7 +76,7 @@ _read_tenants = msgspec.json.Decoder(list[tuple[str, int]]).decode
 
 
 class PostgresStore:
-    durable = has_log = True
+    durable = has_log = logs_tenants = True
     most_writers = None
 
     def __init__(self, url: str, clock: Clock, password: Callable[[], str] | None = None) -> None:

@@ -18,13 +18,13 @@ select 'A job must have a known type', 'job ' || min(id) from nexjob_store.input
 group by job_type having job_type not in (select job_type from nexjob_store.job_types)
 
 -- name: tenants
-select 'A job that has a tenant must have it in its row, and be in no log', 'job ' || id
+select 'A job that has a tenant must have it in its row or entry', 'job ' || id
 from (
     select id, tenant from nexjob_store.live
     union all
-    select id, null from nexjob_store.entries
+    select id, tenant from nexjob_store.entries
     union all
-    select id, tenant from nexjob_store.history
+    select id, tenant from nexjob_store.history where state <> 'succeeded'
 ) job
 join nexjob_store.inputs using (id)
 where job.tenant is distinct from inputs.tenant

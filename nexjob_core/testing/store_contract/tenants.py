@@ -168,7 +168,7 @@ def test_tenants_share_one_bound_in_bytes(store, size):
         assert ready_tenants(store) == Counter(other.tenant for other in left)
 
 
-def test_a_tenants_jobs_are_claimed_by_tenant_even_if_they_name_a_stream(store):
+def test_a_batch_in_which_only_some_have_a_tenant_is_of_rows_even_if_it_names_a_stream(store):
     stored = store.enqueue([job(order_hash=n, stream=1, tenant="a" if n % 3 else None) for n in range(90)])
 
     assert ready_tenants(store) == {"a": 60}

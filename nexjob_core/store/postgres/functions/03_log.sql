@@ -21,12 +21,13 @@ begin
 
     insert into nexjob_store.live (
         id, job_type, place, claim_order, claim_token, run_at, state, priority, attempt, parked, order_hash,
-        started_at, binding, worker
+        started_at, binding, worker, tenant
     )
     select id, job_type, id, nexjob_store.claim_order(priority, id), case when is_started then claim_token else 0 end,
         stored_at,
         case when is_started then 'processing' else nexjob_store.unclaimed_state(parked, stored_at, stored_at) end,
-        priority, is_started::integer, parked, its_key, started_at, binding, case when is_started then worker end
+        priority, is_started::integer, parked, its_key, started_at, binding, case when is_started then worker end,
+        tenant
     from (
         select (entry).*, its_key, its_key is not null and (entry).id not in (select unnest(heads)) as parked
         from (select unnest(spilled) as entry, unnest(order_hashes) as its_key) entry
@@ -169,11 +170,12 @@ begin
     -- Another transaction may have drawn an id between two of ours. The segment is cut in two there.
     insert into nexjob_store.segments
     select min(id), jobs.log[segment], now, jobs.shard[segment], jobs.largest_input[segment],
-        array_agg(order_hash order by id),
+        array_agg(order_hash order by id), array_agg(tenant order by id) filter (where tenant is not null),
         string_agg(case when is_stored then '1' else '0' end, '' order by id)::bit(128), 0::bit(128)
     from (
         select unnest(ids) as id, unnest(stored) > 0 as is_stored, unnest(jobs.order_hash) as order_hash,
-            unnest(jobs.segment) as segment, generate_series(1, cardinality(ids)) as position
+            unnest(jobs.segment) as segment, unnest(jobs.tenant) as tenant,
+            generate_series(1, cardinality(ids)) as position
     ) job
     where segment is not null and id is not null
     group by segment, id - position

@@ -90,7 +90,7 @@ begin
         )
         select json_agg(json_build_array(
                 first_id, shard, claim_token, nexjob_store.epoch(stored_at), largest_input, taken.order_hashes,
-                unstarted
+                unstarted, tenants
             ) order by first_id),
             array(
                 select order_hash from (select distinct unnest(taken.order_hashes) as order_hash from taken) wanted

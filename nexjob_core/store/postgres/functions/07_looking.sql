@@ -12,11 +12,12 @@ declare
 begin
     return query
     select queue::text collate "default", name::text collate "default", log, binding,
-        nexjob_store.claim_order(priority, first_id), false
+        nexjob_store.claim_order(priority, first_id), has_tenant
     from nexjob_store.job_types
     cross join lateral (select * from nexjob_store.logs where job_type = job_types.job_type offset 0) logs
     cross join lateral (
-        select from nexjob_store.segments where log = logs.log order by shard desc, first_id desc limit 1
+        select tenants is not null as has_tenant from nexjob_store.segments where log = logs.log
+        order by shard desc, first_id desc limit 1
     ) last
     cross join lateral (
         select min(first_id) as first_id from generate_series(0, 31) number, nexjob_store.first_segment(log, number)
@@ -102,6 +103,10 @@ begin
         select job_type, tenant from nexjob_store.live where state = 'enqueued'
         union all
         select job_type, tenant from nexjob_store.live where state = 'processing'
+        union all
+        select job_type, tenant
+        from nexjob_store.segments join nexjob_store.logs using (log), unnest(tenants) with ordinality entry (tenant, number)
+        where tenants is not null and get_bit(unstarted | started, number::integer - 1) = 1
     ) job
     where tenant is not null and job_type = any (job_types)
     group by job.tenant order by count(*) desc, job.tenant limit most;

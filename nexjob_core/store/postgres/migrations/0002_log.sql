@@ -125,10 +125,12 @@ create index history_by_tenant on nexjob_store.history (job_type, tenant, state,
 where state <> 'succeeded' and tenant is not null;
 do $$ begin
     alter table nexjob_store.history alter reports set compression lz4;
+    alter table nexjob_store.shared_values alter value set compression lz4;
 exception when feature_not_supported then
 end $$;
 
--- A log has the unfinished jobs of one type, binding and priority that need no row in `live`.
+-- A log has the unfinished jobs of one type, binding and priority that need no row in `live`. Those that have a
+-- tenant are a log apart.
 -- `name_hash` stands for the app and the job's name. Two logs can have jobs of one key only if they have that
 -- in common, and one of their `streams` too.
 create table nexjob_store.logs (
@@ -143,9 +145,9 @@ create index logs_by_job_type on nexjob_store.logs (job_type);
 create index logs_by_name on nexjob_store.logs (name_hash);
 
 -- Up to 128 jobs with consecutive ids, which are the segment's entries. All of a key's jobs go to one shard.
--- Each entry has an item of `order_hashes` and a bit of each mask. Its bits are off once it has succeeded or has
--- become a row, and the segment is deleted when all are. `starts` has the mask of each write that started some,
--- since there were last none started. The last three columns are the lease.
+-- Each entry has an item of `order_hashes`, one of `tenants` unless that is null, and a bit of each mask. Its bits are
+-- off once it has succeeded or has become a row, and the segment is deleted when all are. `starts` has the mask of each
+-- write that started some, since there were last none started. The last three columns are the lease.
 create table nexjob_store.segments (
     first_id bigint primary key,
     log bigint not null,
@@ -153,6 +155,7 @@ create table nexjob_store.segments (
     shard integer not null,
     largest_input integer not null,
     order_hashes bigint[] not null,
+    tenants text[] collate "C",
     unstarted bit(128) not null,
     started bit(128) not null,
     starts bit(128)[],
@@ -175,14 +178,15 @@ $$;
 create view nexjob_store.entries as
 select first_id + number - 1 as id, order_hash, get_bit(started, number::integer - 1) = 1 as is_started,
     first_id, log, shard, stored_at, worker, claim_token,
-    nexjob_store.start_time(starts, start_times, number::integer - 1) as started_at
+    nexjob_store.start_time(starts, start_times, number::integer - 1) as started_at, tenants[number] as tenant
 from nexjob_store.segments, unnest(order_hashes) with ordinality entry (order_hash, number)
 where get_bit(unstarted, number::integer - 1) = 1 or get_bit(started, number::integer - 1) = 1;
 
 -- The same for a few jobs. It is inlined where it is used.
 create function nexjob_store.entries_of(ids bigint[]) returns setof nexjob_store.entries language sql stable as $$
     select id, order_hashes[place + 1], get_bit(started, place) = 1,
-        first_id, log, shard, stored_at, worker, claim_token, nexjob_store.start_time(starts, start_times, place)
+        first_id, log, shard, stored_at, worker, claim_token, nexjob_store.start_time(starts, start_times, place),
+        tenants[place + 1]
     from (select distinct unnest(ids) as id) wanted
     cross join lateral (
         select *, (id - first_id)::integer as place from nexjob_store.segments
