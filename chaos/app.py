@@ -70,7 +70,7 @@ async def awork(body: str):
             await asyncio.sleep(message.milliseconds / 1000)
 
 
-each_tenant = Throttle("each", rate=20, per_tenant=True) if SETTING["has_tenants"] else None
+each_tenant = Throttle("each", rate=200, per_tenant=True) if SETTING["has_tenants"] else None
 job(work, name="plain", throttle=each_tenant)
 job(awork, name="async")
 job(work, name="capped", throttle=Throttle("cap", concurrency=CAP))

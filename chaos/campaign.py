@@ -43,8 +43,8 @@ class Plan:
     """Kinds of fault to leave out."""
     first: tuple[str, ...] = ()
     """Kinds of fault to begin with."""
-    outages_only: bool = False
     has_tenants: bool = False
+    outages_only: bool = False
     """Strikes only the database, and then demands that no worker is taken for dead."""
 
 

@@ -130,7 +130,7 @@ class Admission:
         return grants
 
     def limits_only_by_tenant(self, job_type: JobType) -> bool:
-        """Whether tenants have no permits to share, and need none that must be used at once."""
+        """Whether no tenant can use up another's permits, and a job that has its own may wait for a slot."""
         return (
             job_type[0] not in self._paused
             and not any(limiter.limits for limiter in self._limiters(job_type, True))

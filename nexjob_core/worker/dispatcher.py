@@ -8,6 +8,7 @@ import math
 import time
 from collections.abc import Mapping
 from functools import partial
+from itertools import starmap
 from typing import cast
 
 from nexjob_core.errors import Conflict
@@ -15,7 +16,7 @@ from nexjob_core.fleet.heartbeat import Membership
 from nexjob_core.fleet.values import WorkerState
 from nexjob_core.jobs.declarations import Declarations
 from nexjob_core.policies.settings import AppSettings
-from nexjob_core.store import Claim, Grant, State, Store
+from nexjob_core.store import Claim, Grant, State, Store, Transition
 from nexjob_core.store.log_protocol import LogStore, stays_in_log
 from nexjob_core.support.loop import Loop
 from nexjob_core.worker.admission import Admission
@@ -27,6 +28,7 @@ from nexjob_core.worker.log_feed import LogFeed
 from nexjob_core.worker.pace import MOST_AHEAD, MOST_BYTES, Paces
 from nexjob_core.worker.results import LINGER, Result, Results
 from nexjob_core.worker.room import Room, allowances, room_for
+from nexjob_core.worker.run import Run
 from nexjob_core.worker.tenants import Tenants
 
 POLL = 1.0
@@ -197,9 +199,9 @@ class Dispatcher:
             room = room.less(taken)
         if tenants_first and job_types.ready:
             room = room.less(self._tenants.fill(room))
-        # Tenants' rows come after their entries, which would otherwise take all the room.
-        is_owed = tenants_first and self._feed.is_watching and self._tenants.next_try <= time.monotonic()
-        for_entries = room.less(math.ceil(room.limit / 4)) if is_owed else room
+        # Tenants' rows are claimed after the entries, so on their turn they are left a quarter of the room.
+        is_kept = tenants_first and self._feed.is_watching and self._tenants.next_try <= time.monotonic()
+        for_entries = room.less(math.ceil(room.limit / 4)) if is_kept else room
         if for_entries.limit > 0 and self._may_find_work():
             claimed = self._take(for_entries)
             self._has_news_since_look |= self._has_freed_a_row
@@ -258,13 +260,11 @@ class Dispatcher:
             and all(each.name in ahead for each in grants if (each.queue, each.name) in job_types.ready)
         )
         demand = self._demand([self._shaped(grant, rows_ahead) for grant in grants], room, rows_ahead)
-        demand = demand._replace(gate=partial(self._tenants.gate, room))
+        demand = demand._replace(gate_for=partial(self._tenants.gate, room))
         may_write = not results.is_troubled and (not self._feed.is_saturated or results.due_in() <= 0)
         claims = self._exchange(demand, with_results=may_write)
-        of_tenants, plain = [], claims
-        if any(claim.tenant is not None for claim in claims):
-            of_tenants = [claim for claim in claims if claim.tenant is not None]
-            plain = [claim for claim in claims if claim.tenant is None]
+        of_tenants = [claim for claim in claims if claim.tenant is not None]
+        plain = [claim for claim in claims if claim.tenant is None] if of_tenants else claims
         if self.in_flight.take(plain, room.slots, ahead, has_rows_ahead=rows_ahead):
             self._rows_may_wait_from = time.monotonic() + POLL
         if of_tenants:
@@ -357,10 +357,7 @@ class Dispatcher:
             self._has_news = True
         if own_work or self.admission.has_limiters:
             self._next_claim = 0
-        # A tenant's entry has no row behind it, and no permit that a row could be waiting for.
-        if any(
-            each.origin is None or run.claim.tenant is None or not stays_in_log(each) for run, each in results
-        ):
+        if any(starmap(_may_free_a_tenants_row, results)):
             self._tenants.expect()
         if shared_work or (own_work and self._stopping):
             self._store.notify(self._settings.app)
@@ -391,3 +388,8 @@ class Dispatcher:
         self._next_reconcile = 0
         self._check_in_flight()
         self.admission.settle()
+
+
+def _may_free_a_tenants_row(run: Run, transition: Transition) -> bool:
+    """A tenant's job that succeeds as an entry has no row behind it, and frees no permit."""
+    return run.claim.tenant is None or transition.origin is None or not stays_in_log(transition)

@@ -26,8 +26,8 @@ class Demand(NamedTuple):
     idle_slots: int = 0
     guards: Mapping[str, int] = {}
     is_for_a_batch: bool = False
-    gate: Callable[[JobType], Gate | None] | None = None
-    """Says how tenants' entries of a job type may start. With no gate, they are to become rows."""
+    gate_for: Callable[[JobType], Gate | None] | None = None
+    """Only a claim of single jobs has this. Tenants' entries become rows if it gives them no gate."""
 
 
 class Exchanged(NamedTuple):

@@ -237,7 +237,7 @@ class LogFeed(Feed):
     ) -> Exchanged:
         grants = [grant for grant in demand.grants if (grant.queue, grant.name) in self._rows]
         if grants and from_logs:
-            used = Counter((claim.queue, claim.name) for claim in from_logs)
+            used = Counter((claim.queue, claim.name) for claim in from_logs if claim.tenant is None)
             grants = [replace(each, limit=each.limit - used[each.queue, each.name]) for each in grants]
             grants = [grant for grant in grants if grant.limit > 0]
         exchanged = self._exchange_rows(transitions, demand._replace(grants=grants), slots)

@@ -50,8 +50,8 @@ class LogReader:
         self._is_crowded = False
 
     @property
-    def is_slow(self) -> bool:
-        """Whether its entries are all to be spilled."""
+    def must_spill(self) -> bool:
+        """Whether none of its entries is to start from the log."""
         return self.pace.is_slow
 
     def expect(self) -> None:
@@ -104,13 +104,13 @@ class LogReader:
         if self._waiting_since < now - PATIENCE and window.runnable:
             self.pace.note_stall()
             self._waiting_since = math.inf
-        if self._is_crowded and window.sizes:
+        if self._is_crowded and window.keys:
             self._is_crowded, self._next_search = False, now
             spilled += window.spill_longest(AT_ONCE, now)
-        if self.is_slow:
+        if self.must_spill:
             spilled += window.spill_runnable(AT_ONCE, now)
         if window.blocked:
-            spilled += window.spill_blocked(AT_ONCE, now if self.is_slow else now - PATIENCE)
+            spilled += window.spill_blocked(AT_ONCE, now if self.must_spill else now - PATIENCE)
         return spilled
 
     def claims(

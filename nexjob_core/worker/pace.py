@@ -18,6 +18,7 @@ LEAST_RATE = 500
 LEAST_RATE_FOR_TENANTS = 2500
 """Below this, tenants' jobs lose little as rows, and so can take exact turns."""
 _MEMORY = 0.1
+_NOISE_MEMORY = 5.0
 
 
 class Pace:
@@ -26,6 +27,7 @@ class Pace:
         self._duration: float | None = None
         self._recent: deque[tuple[float, int]] = deque()
         self._finished = 0
+        self.noisy_until = -math.inf
         self.commits_alone = False
         """Whether the last job had its own transaction.
 
@@ -59,6 +61,10 @@ class Pace:
     def note_stall(self) -> None:
         """Jobs are waiting, and none has ended that could say how long they take."""
         self._duration = max(self._duration or 0, 1.5 * self._concurrency / LEAST_RATE)
+
+    def note_noise(self, now: float) -> None:
+        """Most of what is in the log has to be spilled, and would be better stored as rows to begin with."""
+        self.noisy_until = now + _NOISE_MEMORY
 
     def ahead(self, now: float, horizon: float = HORIZON) -> int:
         """How many jobs are likely to start within the horizon."""

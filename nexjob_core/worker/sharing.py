@@ -23,16 +23,20 @@ def share_out(
 
     `rows` has the priority of each job type that has rows ready. In each queue, the logs and rows of the
     highest priority get equal shares, and `turn` says which goes first. The other logs get what is left.
+    A log of tenants always gets a share, since priority puts no tenant before another.
     """
     of_rows = sorted((queue, priority) for (queue, name), priority in rows.items() if (queue, name) in grants)
     highest = dict(of_rows)
+    runnable = sorted([each for each in of_readers if each.window.runnable], key=lambda r: -r.supply.priority)
+    of_tenants = [reader for reader in runnable if reader.supply.has_tenant]
     readers = [
         reader
-        for reader in sorted(of_readers, key=lambda reader: -reader.supply.priority)
-        if reader.window.runnable and reader.supply.priority >= highest.get(reader.supply.queue, -math.inf)
+        for reader in runnable
+        if reader not in of_tenants and reader.supply.priority >= highest.get(reader.supply.queue, -math.inf)
     ]
     highest.update({reader.supply.queue: reader.supply.priority for reader in reversed(readers)})
     sharers: list[LogReader | None] = [r for r in readers if r.supply.priority == highest[r.supply.queue]]
+    sharers += of_tenants
     if demand.rows and any(priority == highest[queue] for queue, priority in of_rows):
         sharers.append(None)
 
@@ -54,7 +58,7 @@ def share_out(
             left -= for_rows
         else:
             left -= take(sharer, share)
-    for reader in readers:
+    for reader in readers + of_tenants:
         if left and not reader.is_out_of_bytes:
             left -= take(reader, left)
     return taken, min(for_rows + left, demand.rows)

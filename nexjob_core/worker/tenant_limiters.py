@@ -23,13 +23,13 @@ REVIEW_INTERVAL = 1.0
 RECALLS_A_REVIEW = 20
 """Looking for one tenant's canary takes several queries, during which nothing is claimed."""
 TRUSTED = 0.25
-"""For so many seconds after it has read the store's clock, a throttle may tell that time by its own."""
+"""For so many seconds after a throttle has read the store's clock, it may count on from that reading."""
 UNLIMITED = 2**31
 _UNUSED = Usage()
 
 
 class _Outcome(NamedTuple):
-    """Of asking for one tenant's permits."""
+    """What a tenant got, its usage afterwards, and how long it must wait for more."""
 
     granted: int
     usage: Usage

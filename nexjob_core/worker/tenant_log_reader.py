@@ -1,7 +1,7 @@
 """Reads a log of jobs that have tenants.
 
-A log runs in the order of arrival, which is fair enough only while it runs quickly. Otherwise its entries are
-spilled, since rows can take turns.
+A log runs in the order of arrival, which is fair enough only while it runs quickly and no tenant has much in
+it. Otherwise its entries are spilled, since rows can take turns.
 """
 
 import math
@@ -11,15 +11,15 @@ from nexjob_core.store import Grant
 from nexjob_core.store.log_protocol import Entry, Leased, LogStore, Supply
 from nexjob_core.worker.feed import Demand
 from nexjob_core.worker.gate import Gate
-from nexjob_core.worker.log_reader import PATIENCE, LogReader
+from nexjob_core.worker.log_reader import LARGEST_WINDOW, PATIENCE, LogReader
 from nexjob_core.worker.pace import MOST_BYTES, Pace
 
 SPILL_AT_ONCE = 1000
 """Nothing is claimed while entries are spilled, so it is done a little at a time."""
-NOISE = 100
-"""In a backlog, a tenant is noisy if it has more entries than this in one lease, and over a tenth of it."""
+SHARE = 100
+"""A tenant is noisy if it has more entries than this in one backlog, or more that are held."""
 NEXT_TRY = 0.01
-"""How often a held entry's tenant is asked about again."""
+"""How often the tenant of a held entry is asked about again."""
 
 
 class TenantLogReader(LogReader):
@@ -27,18 +27,24 @@ class TenantLogReader(LogReader):
 
     def __init__(self, store: LogStore, supply: Supply, pace: Pace, now: float) -> None:
         super().__init__(store, supply, pace, now)
+        self._now = now
+        self.forget()
+
+    def forget(self) -> None:
+        super().forget()
+        self._has_claimed = False
         self._gate: Gate | None = None
-        self._was_refused = False
-        """Whether the last claim had no gate for it."""
+        """That of the last claim."""
         self._held: defaultdict[str, list[Entry]] = defaultdict(list)
         self._held_since: dict[str, float] = {}
         """Since when each tenant has always had a held entry."""
+        self._in_backlog: Counter[str] = Counter()
+        """How many entries of each tenant it has leased since it last reached the end of the log."""
         self._noisy: set[str] = set()
-        self._now = now
 
     @property
-    def is_slow(self) -> bool:
-        return self._was_refused or (self._gate is not None and self.pace.is_slow)
+    def must_spill(self) -> bool:
+        return self._has_claimed and (self._gate is None or self.pace.is_slow)
 
     def work_in(self, now: float) -> float:
         if self._gate is None or not self._gate.grant.limit:
@@ -46,24 +52,24 @@ class TenantLogReader(LogReader):
         return min(super().work_in(now), NEXT_TRY if self._held else math.inf)
 
     def spill_in(self, now: float) -> float:
-        """It goes on with no free slot too, so that the next one is given out among all the tenants."""
-        if not self.is_slow:
+        """It spills even while no slot is free, so that every tenant is in line when one is."""
+        if not self.must_spill:
             return math.inf
         return 0 if self._unread or self.window.runnable else self._next_try - now
 
     def read(self, demand: Demand, now: float) -> Grant | None:
         """Leases what it needs, and says how many entries may start."""
-        if demand.gate is not None:
-            self._gate = demand.gate(self.job_type)
-            self._was_refused = self._gate is None
         self._now = now
-        if self.is_slow:
+        if demand.gate_for is not None:
+            self._has_claimed, self._gate = True, demand.gate_for(self.job_type)
+        if self.must_spill:
             self._try_again(now)
             if self._unread and not self.window.runnable:
                 self._lease(demand.worker, self._unread, SPILL_AT_ONCE, now)
-        elif demand.gate is not None and (gate := self._gate) is not None:
-            for tenant in [each for each in self._held if gate.allowance(each, now)]:
-                self.window.put_back(self._release(tenant))
+        elif demand.gate_for is not None and (gate := self._gate) is not None:
+            for tenant in list(self._held):
+                if allowed := gate.allowance(tenant, now):
+                    self.window.put_back(self._release(tenant, allowed))
             # Even with no room, so that entries which are stuck behind hanging jobs are noticed.
             self.fill(demand.worker, max(min(gate.grant.limit, demand.limit), 1), demand.idle_slots, now)
             return gate.grant
@@ -71,9 +77,8 @@ class TenantLogReader(LogReader):
 
     def take(self, most: int, grant: Grant) -> list[Entry]:
         assert self._gate is not None
-        allowance, now = self._gate.allowance, self._now
+        allowance, now, size = self._gate.allowance, self._now, 0
         chosen: dict[str, list[Entry]] = {}
-        size = 0
         while most and size < MOST_BYTES and (heads := super().take(most, grant)):
             for entry in heads:
                 entries = chosen.setdefault(tenant := _tenant(entry), [])
@@ -88,13 +93,14 @@ class TenantLogReader(LogReader):
             for _ in range(len(entries) - granted.get(tenant, 0)):
                 self._hold(tenant, entries.pop())
             taken += entries
-        taken.sort()
-        return taken
+        return sorted(taken)
 
     def spills(self, now: float) -> list[Entry]:
-        window, overdue = self.window, math.inf if self.is_slow else now - PATIENCE
-        stuck = [tenant for tenant in self._held if self._held_since[tenant] <= overdue]
-        spilled = window.spill_started([entry[0] for each in stuck for entry in self._release(each)], now)
+        window, spilled = self.window, []
+        overdue = math.inf if self.must_spill else now - PATIENCE
+        for tenant, held in list(self._held.items()):
+            if len(held) > SHARE or self._held_since[tenant] <= overdue:
+                spilled += window.spill_started([entry[0] for entry in self._release(tenant, len(held))], now)
         if noisy := self._noisy:
             self._noisy = set()
             spilled += window.spill_keys_of(lambda entry: _tenant(entry) in noisy)
@@ -104,24 +110,29 @@ class TenantLogReader(LogReader):
         super().settle(now)
         self._held_since = {tenant: self._held_since[tenant] for tenant in self._held}
 
-    def forget(self) -> None:
-        super().forget()
-        self._gate, self._was_refused = None, False
-
     def _add(self, leased: Leased, now: float) -> None:
         super()._add(leased, now)
-        if leased.has_more:
-            counts = Counter([tenant for segment in leased.segments for tenant in segment.tenants or ()])
-            most = max(NOISE, counts.total() // 10)
-            self._noisy = {tenant for tenant, count in counts.items() if count > most}
+        tenants = [tenant for segment in leased.segments for tenant in segment.tenants or ()]
+        if leased.has_more or self._in_backlog:
+            counts = self._in_backlog
+            counts.update(tenants)
+            noise = [tenant for tenant in tenants if counts[tenant] > SHARE]
+            self._noisy = set(noise)
+            if len(noise) * 2 > len(tenants):
+                self.pace.note_noise(now)
+        if not leased.has_more or len(self._in_backlog) > LARGEST_WINDOW:
+            self._in_backlog.clear()
 
     def _hold(self, tenant: str, entry: Entry) -> None:
         self._held[tenant].append(entry)
         self._held_since.setdefault(tenant, self._now)
 
-    def _release(self, tenant: str) -> list[Entry]:
-        """Leaves out the entries that the window has dropped since, with their lease."""
-        return [entry for entry in self._held.pop(tenant) if self.window.started.get(entry[0]) is entry]
+    def _release(self, tenant: str, most: int) -> list[Entry]:
+        """Leaves out the entries that the window has dropped meanwhile, with their lease."""
+        held = sorted(self._held.pop(tenant), key=lambda entry: entry[0])
+        if len(held) > most:
+            self._held[tenant] = held[most:]
+        return [entry for entry in held[:most] if self.window.started.get(entry[0]) is entry]
 
 
 def _tenant(entry: Entry) -> str:

@@ -69,10 +69,15 @@ class Tenants:
         """None unless the job type's entries may start from their log."""
         if not self._needs_no_turns(job_type):
             return None
-        job = self._job_types.job_of(job_type)
-        slots = room.idle_slots if job.retry.attempts == 1 else room.slots
-        limit = slots + room.ahead.get(job.name, -reserve_of(self._in_flight.slots.count))
-        return Gate(Grant(*job_type, max(limit, 0)), self._admission.tenant_limiters(job_type))
+        job, reserve = self._job_types.job_of(job_type), reserve_of(self._in_flight.slots.count)
+        limit, busy = room.idle_slots if job.retry.attempts == 1 else room.slots, None
+        if job.name in room.ahead:
+            limit += room.ahead[job.name]
+        elif limit > reserve:
+            limit -= reserve
+        else:
+            busy = self._running()
+        return Gate(Grant(*job_type, limit), self._admission.tenant_limiters(job_type), busy)
 
     def fill(self, room: Room) -> int:
         """Starts jobs, and returns how much of the room they took."""
@@ -96,15 +101,19 @@ class Tenants:
         )
 
     def _names_to_invite(self) -> set[str]:
-        job_types, now = self._job_types.of_tenants, time.monotonic()
-        # Jobs that hang never end, and so do not slow the pace.
-        has_room = self._in_flight.slots_wanted < self._in_flight.slots.count
-        quick = {
-            each
-            for each in job_types
-            if self._needs_no_turns(each) and (has_room or self._paces[each[1]].ahead(now))
-        }
-        return {name for _, name in quick} - {name for _, name in job_types.keys() - quick}
+        now, has_room = time.monotonic(), self._in_flight.slots_wanted < self._in_flight.slots.count
+
+        def suits_a_log(job_type: JobType) -> bool:
+            pace = self._paces[job_type[1]]
+            # Jobs that hang never end, so the pace alone would not show that the worker is stuck.
+            is_moving = has_room or pace.ahead(now) > 0
+            return is_moving and now > pace.noisy_until and self._needs_no_turns(job_type)
+
+        job_types = self._job_types.of_tenants
+        return {name for _, name in job_types} - {each[1] for each in job_types if not suits_a_log(each)}
+
+    def _running(self) -> Counter[str | None]:
+        return Counter([claim.tenant for run in self._in_flight.running.copy() for claim in run.claims])
 
     def _fill(self, job_type: JobType, room: Room) -> int:
         admission, job = self._admission, self._job_types.job_of(job_type)
@@ -165,8 +174,7 @@ class Tenants:
         )
         for limiter in limiters:
             limiter.next_try = limiter.next_try if limiter.next_try > now else math.inf
-        running = Counter([claim.tenant for run in self._in_flight.running.copy() for claim in run.claims])
-        chosen = turns.choose(read, allowance, running, room, reserve)
+        chosen = turns.choose(read, allowance, self._running(), room, reserve)
         self.next_try = min([0 if turns.has_more else self.next_try, *(each.next_try for each in limiters)])
         return chosen
 

@@ -27,8 +27,8 @@ def started(fleet):
     return starts
 
 
-def receive(fleet, tenants, key=None):
-    fields = {"binding": "orders", "stream": 1, "order_hash": key}
+def receive(fleet, tenants, key=None, **fields):
+    fields = {"binding": "orders", "stream": 1, "order_hash": key} | fields
     jobs = [NewJob("shop", "shop.default", "book", b"", ENVELOPE, tenant=each, **fields) for each in tenants]
     return fleet.store.enqueue(jobs)
 
@@ -102,6 +102,38 @@ def test_a_noisy_tenants_backlog_gives_way_to_the_jobs_behind_it(fleet, started,
     assert tally(started)["noisy"] < 2000
 
 
+def test_a_backlog_of_many_noisy_tenants_gives_way_too_and_ends_the_invitation(fleet, started):
+    fleet.declare()
+    worker = quick_worker(fleet, started)
+    receive(fleet, MANY[:12] * 500)
+    receive(fleet, ["new"])
+    run(fleet, worker, 60)
+
+    assert [tenant for tenant, _ in started].index("new") < 2000
+    assert invited(fleet) == set()
+
+
+def test_priority_puts_no_tenant_before_another(fleet, started):
+    fleet.declare()
+    worker = quick_worker(fleet, started)
+    receive(fleet, MANY * 10, priority=5)
+    receive(fleet, ["low"], binding="other")
+    run(fleet, worker, 60)
+
+    assert [tenant for tenant, _ in started].index("low") < 1000
+
+
+def test_jobs_with_no_tenant_keep_their_own_rate_beside_a_long_log(fleet, started):
+    fleet.declare(throttle=Throttle("hooks", rate=20, per_tenant=True))
+    worker = quick_worker(fleet, started)
+    receive(fleet, [f"tenant-{number}" for number in range(6000)])
+    fleet.receive(*[None] * 4, stream=None)
+    run(fleet, worker, 40, 0.007)
+
+    assert tally(started)[None] == 4
+    assert len(started) < 6000
+
+
 def test_a_tenants_rows_get_a_share_beside_a_long_log(fleet, started):
     fleet.declare()
     worker = quick_worker(fleet, started)
@@ -119,9 +151,11 @@ def test_when_quick_jobs_begin_to_hang_a_slot_is_still_kept_for_a_new_tenant(fle
     receive(fleet, ["hanging"] * 50)
     worker.step()
     receive(fleet, ["new"])
-    fleet.work(0.5, worker)
-
+    worker.step()
     assert tally(started) == {"hanging": 18, "new": 1}
+
+    fleet.work(0.5, worker)
+    assert (len(started), with_rows_ready(fleet)) == (19, {"hanging": 32})
 
 
 def test_a_worker_with_no_free_slot_goes_on_making_rows(fleet, started):
