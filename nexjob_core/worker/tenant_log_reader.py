@@ -17,13 +17,13 @@ from nexjob_core.worker.pace import MOST_BYTES, Pace
 SPILL_AT_ONCE = 1000
 """Nothing is claimed while entries are spilled, so it is done a little at a time."""
 SHARE = 100
-"""A tenant is noisy if it has more entries than this in one backlog, or more that are held."""
+"""A tenant is noisy if it has more entries than this in one backlog, or more that are deferred."""
 NEXT_TRY = 0.01
-"""How often the tenant of a held entry is asked about again."""
+"""How often the tenant of a deferred entry is asked about again."""
 
 
 class TenantLogReader(LogReader):
-    """An entry that gets no permit is held: the window takes it for started, but no write starts it."""
+    """An entry that gets no permit is deferred: the window takes it for started, but no write starts it."""
 
     def __init__(self, store: LogStore, supply: Supply, pace: Pace, now: float) -> None:
         super().__init__(store, supply, pace, now)
@@ -35,9 +35,9 @@ class TenantLogReader(LogReader):
         self._has_claimed = False
         self._gate: Gate | None = None
         """That of the last claim."""
-        self._held: defaultdict[str, list[Entry]] = defaultdict(list)
-        self._held_since: dict[str, float] = {}
-        """Since when each tenant has always had a held entry."""
+        self._deferred: defaultdict[str, list[Entry]] = defaultdict(list)
+        self._deferred_since: dict[str, float] = {}
+        """Since when each tenant has always had a deferred entry."""
         self._in_backlog: Counter[str] = Counter()
         """How many entries of each tenant it has leased since it last reached the end of the log."""
         self._noisy: set[str] = set()
@@ -49,7 +49,7 @@ class TenantLogReader(LogReader):
     def work_in(self, now: float) -> float:
         if self._gate is None or not self._gate.grant.limit:
             return math.inf
-        return min(super().work_in(now), NEXT_TRY if self._held else math.inf)
+        return min(super().work_in(now), NEXT_TRY if self._deferred else math.inf)
 
     def spill_in(self, now: float) -> float:
         """It spills even while no slot is free, so that every tenant is in line when one is."""
@@ -67,7 +67,7 @@ class TenantLogReader(LogReader):
             if self._unread and not self.window.runnable:
                 self._lease(demand.worker, self._unread, SPILL_AT_ONCE, now)
         elif demand.gate_for is not None and (gate := self._gate) is not None:
-            for tenant in list(self._held):
+            for tenant in list(self._deferred):
                 if allowed := gate.allowance(tenant, now):
                     self.window.put_back(self._release(tenant, allowed))
             # Even with no room, so that entries which are stuck behind hanging jobs are noticed.
@@ -86,21 +86,23 @@ class TenantLogReader(LogReader):
                     entries.append(entry)
                     most, size = most - 1, size + entry[2].largest_input
                 else:
-                    self._hold(tenant, entry)
+                    self._defer(tenant, entry)
         granted = self._gate.book({tenant: len(entries) for tenant, entries in chosen.items() if entries})
         taken: list[Entry] = []
         for tenant, entries in chosen.items():
             for _ in range(len(entries) - granted.get(tenant, 0)):
-                self._hold(tenant, entries.pop())
+                self._defer(tenant, entries.pop())
             taken += entries
         return sorted(taken)
 
     def spills(self, now: float) -> list[Entry]:
         window, spilled = self.window, []
         overdue = math.inf if self.must_spill else now - PATIENCE
-        for tenant, held in list(self._held.items()):
-            if len(held) > SHARE or self._held_since[tenant] <= overdue:
-                spilled += window.spill_started([entry[0] for entry in self._release(tenant, len(held))], now)
+        for tenant, deferred in list(self._deferred.items()):
+            if len(deferred) > SHARE or self._deferred_since[tenant] <= overdue:
+                spilled += window.spill_started(
+                    [entry[0] for entry in self._release(tenant, len(deferred))], now
+                )
         if noisy := self._noisy:
             self._noisy = set()
             spilled += window.spill_keys_of(lambda entry: _tenant(entry) in noisy)
@@ -108,7 +110,7 @@ class TenantLogReader(LogReader):
 
     def settle(self, now: float) -> None:
         super().settle(now)
-        self._held_since = {tenant: self._held_since[tenant] for tenant in self._held}
+        self._deferred_since = {tenant: self._deferred_since[tenant] for tenant in self._deferred}
 
     def _add(self, leased: Leased, now: float) -> None:
         super()._add(leased, now)
@@ -123,16 +125,16 @@ class TenantLogReader(LogReader):
         if not leased.has_more or len(self._in_backlog) > LARGEST_WINDOW:
             self._in_backlog.clear()
 
-    def _hold(self, tenant: str, entry: Entry) -> None:
-        self._held[tenant].append(entry)
-        self._held_since.setdefault(tenant, self._now)
+    def _defer(self, tenant: str, entry: Entry) -> None:
+        self._deferred[tenant].append(entry)
+        self._deferred_since.setdefault(tenant, self._now)
 
     def _release(self, tenant: str, most: int) -> list[Entry]:
         """Leaves out the entries that the window has dropped meanwhile, with their lease."""
-        held = sorted(self._held.pop(tenant), key=lambda entry: entry[0])
-        if len(held) > most:
-            self._held[tenant] = held[most:]
-        return [entry for entry in held[:most] if self.window.started.get(entry[0]) is entry]
+        deferred = sorted(self._deferred.pop(tenant), key=lambda entry: entry[0])
+        if len(deferred) > most:
+            self._deferred[tenant] = deferred[most:]
+        return [entry for entry in deferred[:most] if self.window.started.get(entry[0]) is entry]
 
 
 def _tenant(entry: Entry) -> str:

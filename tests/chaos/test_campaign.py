@@ -87,7 +87,9 @@ def test_the_command_runs_a_campaign_on_servers_of_its_own(pytestconfig):
     assert "Every confirmed message has a job" in done.stdout
 
 
-@pytest.mark.parametrize("store", ["redis", "mongodb"], indirect=True)
+@pytest.mark.parametrize(
+    "store", ["redis", pytest.param("mongodb", marks=pytest.mark.thorough)], indirect=True
+)
 def test_neither_a_crash_nor_a_lost_reply_breaks_one_on_a_store_with_no_sql(conduct, store):
     kinds = [f"lose the reply to {write}" for write, *_ in store.replies]
     kinds += [f"crash {name}" for name in store.servers]

@@ -181,7 +181,7 @@ def test_the_entries_of_a_tenant_whose_breaker_is_open_become_rows_and_use_no_at
     assert (tally(started), with_rows_ready(fleet)) == ({"dead": 1, "alive": 5}, {"dead": 5})
 
 
-def test_a_held_entry_whose_lease_is_revoked_runs_once(fleet, started):
+def test_a_deferred_entry_whose_lease_is_revoked_runs_once(fleet, started):
     fleet.declare(throttle=Throttle("hooks", rate=20, per_tenant=True))
     worker = quick_worker(fleet, started)
     *kept, cancelled = receive(fleet, ["eager"] * 4)
