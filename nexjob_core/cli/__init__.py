@@ -5,6 +5,7 @@ is about. `serving` is the life of a process that runs triggers and workers. The
 change jobs only print what `nexjob_core.admin` returns.
 """
 
+import gc
 import sys
 from importlib.metadata import version
 from typing import Annotated
@@ -61,6 +62,8 @@ cli.add_typer(jobs.commands, name="jobs")
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if arguments is None:  # the process is ours alone
+        gc.freeze()  # or a short command would spend a quarter of its time collecting what it has imported
     try:
         # Left to itself, Typer draws a box around a mistake, folded over several lines.
         sys.exit(cli(arguments, prog_name="nexjob", standalone_mode=False))
