@@ -14,8 +14,12 @@ SHUTDOWN_TIMEOUT = 3
 LONGEST_STOP = 60
 LONGEST_START = 120
 
+UNSAFE_STORE = b"so a crash could lose acknowledged messages"
+"""From the error with which a process rightly refuses to start, while the store does not sync its commits."""
+
 BEFORE_COMMIT, AFTER_COMMIT = "before its commit", "before its ack"
 
+_RUNNING = b"Running chaos"
 NEXJOB = Path(sys.executable).with_name("nexjob")
 ROOT = Path(__file__).parent.parent
 # With many slots a claim is large, and the throttles' round trips before each one count for less.
@@ -61,7 +65,7 @@ class Member:
 
     def is_running(self):
         with self._lock:
-            return self._process.poll() is None and b"Running chaos" in self._log.read_bytes()
+            return self._process.poll() is None and _RUNNING in self._log.read_bytes()
 
     def kill(self):
         process = self._process
@@ -106,7 +110,9 @@ class Member:
             status = self._process.wait()
             # A stop ends in 1 if the store is down, and by the signal if Python was still starting.
             stopped = self._process is self._asked_to_stop and status in (0, 1, -signal.SIGTERM)
-            if not stopped and status != -signal.SIGKILL:
+            log = self._log.read_bytes()
+            refused = status == 1 and UNSAFE_STORE in log and _RUNNING not in log
+            if not (stopped or refused) and status != -signal.SIGKILL:
                 self.mishaps.append(f"{self._log.name} ended with status {status}")
             with self._lock:
                 if self._retired:

@@ -3,11 +3,15 @@ import signal
 import subprocess
 import sys
 from collections import Counter
+from types import SimpleNamespace
+
+import pytest
 
 from chaos.faults import Kind, draw_faults
-from chaos.fleet import ROOT
+from chaos.fleet import ROOT, Member
 from chaos.journal import is_in_a_run, read_journals
 from chaos.messages import Message, draw_messages
+from tests.servers.waiting import wait_until
 
 KILLED_IN_ITS_THIRD_RUN = """
 import contextlib, os, pathlib, signal, sys
@@ -52,3 +56,16 @@ def test_the_seed_fixes_the_faults_and_every_kind_comes_up_first():
     assert names[0] == "kind 2"
     assert sorted(names[:5]) == [kind.name for kind in kinds]
     assert Counter(names).most_common(1)[0][0] == "kind 4"
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("database", "is_a_mishap"), [("unsafe", False), ("missing", True)])
+def test_a_process_may_refuse_to_start_only_on_an_unsafe_store(own_mysql, tmp_path, database, is_a_mishap):
+    own_mysql.execute("create database unsafe")
+    own_mysql.execute("set global innodb_flush_log_at_trx_commit = 0")
+    link = SimpleNamespace(url=f"{own_mysql.url}/{database}")
+    setting = {"folder": str(tmp_path), "messages": 1, "heartbeat_timeout": 3, "add_to_ledger": ""}
+    setting |= {"has_tenants": False, "kafka": {"connector": {"servers": "unused"}, "onward": "unused"}}
+    with Member("worker", 1, link, tmp_path, setting) as member:
+        wait_until((tmp_path / "worker-1.2.log").exists, what="its second start")
+    assert bool(member.mishaps) == is_a_mishap, (tmp_path / "worker-1.1.log").read_text()
