@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import threading
@@ -50,6 +51,10 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not item.get_closest_marker("thorough")]
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all the tests and their modules
+
+
 def pytest_generate_tests(metafunc):
     if "store_url" in metafunc.fixturenames:
         metafunc.parametrize("store_url", _stores_for(metafunc), indirect=True)
@@ -63,7 +68,7 @@ def _stores_for(test):
     if named := os.environ.get("NEXJOB_TEST_STORES", "").split():
         return named
     stores = SQL_STORES + OTHER_STORES if test.definition.get_closest_marker("every_store") else SQL_STORES
-    only_if_thorough = []
+    only_if_thorough = ["mongodb"]  # the slowest by far, so on every change it gets only its own tests
     if "project" in test.fixturenames:
         # Processes are slow to start, so such tests share the SQL stores out between them.
         only_if_thorough.append(SQL_STORES[crc32(test.definition.name.encode()) % 2])

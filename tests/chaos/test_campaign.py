@@ -57,9 +57,8 @@ def test_no_fault_breaks_a_guarantee(conduct, kinds):
     assert verdict.most_at_once == CAP  # or the cap was never put to the test
 
 
-@pytest.mark.parametrize(
-    "store", ["postgres", pytest.param("mysql", marks=pytest.mark.thorough)], indirect=True
-)
+@pytest.mark.thorough
+@pytest.mark.parametrize("store", ["postgres", "mysql"], indirect=True)
 def test_no_job_pays_for_a_switch_over_or_for_exhausted_or_silent_connections(conduct, store):
     evidence, blows, verdict = conduct(Plan(2, messages=1500, faults=5, each=2, outages_only=True))
     assert verdict.violations == {}
@@ -87,9 +86,8 @@ def test_the_command_runs_a_campaign_on_servers_of_its_own(pytestconfig):
     assert "Every confirmed message has a job" in done.stdout
 
 
-@pytest.mark.parametrize(
-    "store", ["redis", pytest.param("mongodb", marks=pytest.mark.thorough)], indirect=True
-)
+@pytest.mark.thorough
+@pytest.mark.parametrize("store", ["redis", "mongodb"], indirect=True)
 def test_neither_a_crash_nor_a_lost_reply_breaks_one_on_a_store_with_no_sql(conduct, store):
     kinds = [f"lose the reply to {write}" for write, *_ in store.replies]
     kinds += [f"crash {name}" for name in store.servers]

@@ -65,6 +65,7 @@ def test_kafka_accepts_its_settings_and_makes_the_topic(compose, kafka, tmp_path
     assert "Created topic" in kafka.run_tool("org.apache.kafka.tools.TopicCommand", *arguments)
 
 
+@pytest.mark.thorough
 @pytest.mark.timeout(400)
 def test_the_services_commands_run_in_what_the_dockerfile_installs(compose, stack, tmp_path):
     image = Image(tmp_path / "image")

@@ -132,7 +132,7 @@ class Simulation:
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.thorough) for n in range(4, 60))]
+    "seed", [*range(2), *(pytest.param(n, marks=pytest.mark.thorough) for n in range(2, 60))]
 )
 def test_every_job_runs_once_and_in_order_whatever_happens(fleet, seed):
     simulate(Simulation(fleet, seed))

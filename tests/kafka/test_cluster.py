@@ -13,7 +13,7 @@ from tests.connectors.contract import sent
 from tests.kafka.harness import outgoing, read, send
 from tests.servers.waiting import wait_until
 
-pytestmark = pytest.mark.timeout(400)
+pytestmark = [pytest.mark.thorough, pytest.mark.timeout(400)]
 
 FAULTS = {
     "refused": lambda proxy: (proxy.refuse(), proxy.cut()),
@@ -51,9 +51,7 @@ def brokers_for_a_fault(cluster, name):
     return struck, *others
 
 
-@pytest.mark.parametrize(
-    "fault", ["refused", *(pytest.param(it, marks=pytest.mark.thorough) for it in ("silent", "slow"))]
-)
+@pytest.mark.parametrize("fault", FAULTS)
 def test_a_broker_out_of_reach_holds_up_only_its_own_partitions(kafka_cluster, make_shop, fault):
     cluster = kafka_cluster
     struck, one, other = brokers_for_a_fault(cluster, fault)
@@ -113,7 +111,6 @@ def test_a_killed_leader_loses_nothing_and_a_partition_with_no_leader_holds_up_n
     cluster.wait_until_in_sync()
 
 
-@pytest.mark.thorough
 def test_publishing_through_a_killed_leader_keeps_each_keys_order(kafka_cluster):
     cluster = kafka_cluster
     topic = cluster.create_led_topic([1, 2, 3], [2, 3, 1], [3, 1, 2])

@@ -3,12 +3,14 @@
 import os
 import secrets
 import shutil
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import cached_property
 from urllib.parse import urlsplit
 
 import psycopg
 import pytest
 
+from nexjob_core.store import open_store
 from tests.servers.databases import BaseDatabases
 from tests.servers.ports import LOOPBACK, free_port
 from tests.servers.provision import IS_ROOT, program, run
@@ -25,6 +27,25 @@ class Databases(BaseDatabases):
     def create_database(self):
         name, url = self.new_name()
         self.execute(f"create database {name}")
+        return url
+
+    @contextmanager
+    def migrated_database(self):
+        """It has a store with no jobs. Copying one takes a third of the time that migrating does."""
+        name, url = self.new_name()
+        self.execute(f"create database {name} template {urlsplit(self._template).path[1:]}")
+        try:
+            with psycopg.connect(url) as connection:
+                connection.execute("update nexjob_store.meta set store_id = %s", [secrets.token_hex(4)])
+            yield url
+        finally:
+            self.drop_database(url)
+
+    @cached_property
+    def _template(self):
+        self._spare.append(url := self.create_database())
+        with closing(open_store(url)) as store:
+            store.migrate()
         return url
 
     def drop_database(self, url):
@@ -149,15 +170,17 @@ class Standby(PostgresServer):
 def postgres():
     """The server that tests share: the one whose URL is in NEXJOB_TEST_POSTGRES, or else our own."""
     if url := os.environ.get("NEXJOB_TEST_POSTGRES"):
-        yield Databases(url)
+        yield (server := Databases(url))
+        server.drop_spare_databases()
     else:
         yield from supplied(PostgresServer())
 
 
 @pytest.fixture
-def postgres_url(postgres):
-    """An empty database."""
-    with postgres.database() as url:
+def postgres_url(postgres, request):
+    """An empty database. For the fixtures that would begin by migrating it, that is done already."""
+    migrates = not {"app", "store", "fleet"}.isdisjoint(request.fixturenames)
+    with postgres.migrated_database() if migrates else postgres.database() as url:
         yield url
 
 

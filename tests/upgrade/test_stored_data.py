@@ -15,7 +15,7 @@ UNFINISHED = ["scheduled", "waiting", "enqueued", "processing"]
 STATES = [*UNFINISHED, "succeeded", "failed", "expired", "cancelled"]
 
 
-@pytest.mark.every_store
+@pytest.mark.stores("sqlite", "postgres", "redis", "mongodb")
 @pytest.mark.timeout(600)
 def test_the_current_code_takes_over_what_the_release_stored(
     release, released, current, brokers, journal, store_url
