@@ -50,7 +50,7 @@ class NexJob(Contestant):
     def result(self):
         if self._heat.options["store"] == "postgres":
             with psycopg.connect(
-                self._heat.database_url, options="-c jit=off -c work_mem=64MB"
+                self._heat.database_url, options="-c jit=off -c work_mem=64MB -c enable_nestloop=off"
             ) as connection:
                 return Result(*connection.execute(RESULT, {"warm_up": self._warm_up_id}).fetchone())
         stored, finished_once, began, ended = 0, 0, math.inf, 0
