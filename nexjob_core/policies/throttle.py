@@ -59,10 +59,12 @@ class Throttle:
 
     def can_book_ahead(self, within: float) -> bool:
         """Whether starts that may be so late fit in the slack, and are enough to be worth taking together."""
-        return self.may_start_late(within) and within / self._spacing >= 50
+        return within <= self.longest_delay and within / self._spacing >= 50
 
-    def may_start_late(self, within: float) -> bool:
-        return within <= self._slack / 2
+    @property
+    def longest_delay(self) -> float:
+        """How late a start may be. Half the slack is kept for taking several at once, if that many fit."""
+        return self._slack / 2 if self._spacing <= self._slack else self._slack
 
     @cached_property
     def most_at_once(self) -> int:
@@ -96,12 +98,13 @@ class Throttle:
             return Usage(permits, usage.paid_until - unused * self._spacing)
         return Usage(permits, usage.paid_until)
 
-    def rest(self, usage: Usage, now: float) -> float:
-        """How long a process must wait for the rate to allow a start.
+    def rest(self, usage: Usage, now: float, within: float = 0) -> float:
+        """How long a process must wait for the rate to allow a start that may be `within` seconds late.
 
-        Half the slack is left for waking late.
+        Half the slack is left for waking late, unless the start needs it.
         """
-        return 0.0 if self.rate is None else max(usage.paid_until - self._slack / 2 - now, 0.0)
+        lead = max(self._slack / 2, within)
+        return 0.0 if self.rate is None else max(usage.paid_until - lead - now, 0.0)
 
     @cached_property
     def _slack(self) -> float:

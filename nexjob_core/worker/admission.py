@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from operator import attrgetter
 
@@ -13,8 +13,11 @@ from nexjob_core.jobs.declarations import Declarations
 from nexjob_core.store import ABSENT, Grant, Store, Transition
 from nexjob_core.worker.job_types import JobType
 from nexjob_core.worker.limiters import BreakerLimiter, CoreLimiter, Limiter, ThrottleLimiter
+from nexjob_core.worker.pace import horizon_under
 from nexjob_core.worker.run import Run
-from nexjob_core.worker.tenant_limiters import TenantBreakers, TenantLimiter, TenantThrottles
+from nexjob_core.worker.tenant_breakers import TenantBreakers
+from nexjob_core.worker.tenant_limiters import TenantLimiter
+from nexjob_core.worker.tenant_throttles import TenantThrottles
 
 FEW_LIMITERS = 4
 """Up to this many are each asked for all the free slots. More must share them."""
@@ -29,11 +32,14 @@ class Admission:
         self._paused: frozenset[str] = frozenset()
         self._pause_version = ABSENT
         self._has_read = False
+        self.horizon = horizon = horizon_under(declared.throttles.values())
+        """How long a job that is claimed ahead is expected to wait for a slot, at most."""
         self._breakers = {
             q: BreakerLimiter(store, app, heartbeat, q, breaker) for q, breaker in declared.breakers.items()
         }
         throttles = {
-            name: ThrottleLimiter(store, app, heartbeat, each) for name, each in declared.throttles.items()
+            name: ThrottleLimiter(store, app, heartbeat, each, horizon)
+            for name, each in declared.throttles.items()
         }
         cores = CoreLimiter()
         self._of_job: dict[str, list[Limiter]] = {name: [] for name in declared.jobs}
@@ -46,7 +52,7 @@ class Admission:
             if each.per_tenant
         }
         self._tenant_throttles = {
-            name: TenantThrottles(store, app, heartbeat, each)
+            name: TenantThrottles(store, app, heartbeat, each, horizon)
             for name, each in declared.throttles.items()
             if each.per_tenant
         }
@@ -149,13 +155,9 @@ class Admission:
     def is_paused(self, queue: str) -> bool:
         return queue in self._paused
 
-    def admit(self, run: Run) -> None:
-        job_type, tenant = (run.claim.queue, run.claim.name), run.claim.tenant
-        for limiter in self._limiters(job_type, tenant is not None):
-            limiter.admit(run)
-        if tenant is not None:
-            for each in self.tenant_limiters(job_type):
-                each.admit(run, tenant)
+    def admit(self, runs: Sequence[Run]) -> None:
+        for limiter, its_runs in self._by_limiter(runs):
+            limiter.admit(its_runs)
 
     def judge(self, run: Run, transition: Transition) -> bool:
         """Any thread may call this. It says whether the result is going to open a breaker."""
@@ -166,13 +168,9 @@ class Admission:
             return self._tenant_breakers[queue].judge(run, tenant, transition)
         return self._breakers[queue].judge(run, transition)
 
-    def leave(self, run: Run) -> None:
-        job_type, tenant = (run.claim.queue, run.claim.name), run.claim.tenant
-        for limiter in self._limiters(job_type, tenant is not None):
-            limiter.leave(run)
-        if tenant is not None:
-            for each in self.tenant_limiters(job_type):
-                each.leave(run, tenant)
+    def leave(self, runs: Sequence[Run]) -> None:
+        for limiter, its_runs in self._by_limiter(runs):
+            limiter.leave(its_runs)
 
     def find_canaries(self, ready: set[JobType]) -> None:
         if self._breakers and not self._has_read:
@@ -193,6 +191,15 @@ class Admission:
                 self._active.remove(limiter)
         for each in self._of_tenants:
             each.settle()
+
+    def _by_limiter(self, runs: Sequence[Run]) -> Iterator[tuple[Limiter | TenantLimiter, list[Run]]]:
+        alike = defaultdict(list)
+        for run in runs if self.has_limiters else ():
+            claim = run.claim
+            alike[claim.queue, claim.name, claim.tenant is not None].append(run)
+        for (queue, name, of_tenants), its_runs in alike.items():
+            yield from ((each, its_runs) for each in self._limiters((queue, name), of_tenants))
+            yield from ((each, its_runs) for each in self.tenant_limiters((queue, name)) if of_tenants)
 
     def _held_back(self) -> set[str]:
         return {queue for queue, breaker in self._breakers.items() if breaker.limits} | self._paused

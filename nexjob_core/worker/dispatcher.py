@@ -231,7 +231,9 @@ class Dispatcher:
 
     def _room(self) -> Room:
         in_flight, results, batch_ack = self.in_flight, self._results, self._settings.batch_ack
-        ahead = allowances(self._jobs, self.job_types, self._paces) if batch_ack else {}
+        ahead = (
+            allowances(self._jobs, self.job_types, self._paces, self.admission.horizon) if batch_ack else {}
+        )
         # It is set before counting, so that a slot which is freed meanwhile wakes us.
         in_flight.low_water = min(sum(ahead.values()), MOST_AHEAD) // 2
         free = self._offer.concurrency - in_flight.slots_wanted - self._batches.slots_to_add()

@@ -1,9 +1,9 @@
 """Says how many entries each tenant may start."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Collection, Container, Mapping
 
 from nexjob_core.store import Grant
-from nexjob_core.worker.tenant_limiters import UNLIMITED, TenantLimiter
+from nexjob_core.worker.tenant_limiters import TenantLimiter, allowances
 
 
 class Gate:
@@ -19,12 +19,12 @@ class Gate:
         self._limiters = limiters
         self._busy = busy
 
-    def allowance(self, tenant: str, now: float) -> int:
-        """The most that it could start, as far as is known without asking the store."""
-        allowed = UNLIMITED if self._busy is None else int(tenant not in self._busy)
-        for limiter in self._limiters:
-            allowed = min(allowed, limiter.allowance(tenant, now))
-        return allowed
+    def allowances(self, tenants: Collection[str], now: float) -> dict[str, int]:
+        """The most that each could start, as far as is known without asking the store."""
+        allowed, busy = allowances(self._limiters, tenants, now), self._busy
+        return (
+            allowed if busy is None else {each: min(most, each not in busy) for each, most in allowed.items()}
+        )
 
     def book(self, wanted: Mapping[str, int]) -> Mapping[str, int]:
         """Takes permits, and says how many each tenant got."""

@@ -121,8 +121,7 @@ class InFlight:
     def add(self, runs: Sequence[Run]) -> None:
         self.claimed.update(runs)
         self.running.update(runs)
-        for run in runs if self._admission.has_limiters else ():
-            self._admission.admit(run)
+        self._admission.admit(runs)
 
     def start_batch(self, run: Run) -> None:
         providers.look()
@@ -138,8 +137,7 @@ class InFlight:
             self.decline(run)
 
     def on_written(self, runs: list[Run]) -> None:
-        for run in runs if self._admission.has_limiters else ():
-            self._admission.leave(run)
+        self._admission.leave(runs)
         self.claimed.difference_update(runs)
 
     def interrupt(self, run: Run, why: Stop) -> None:

@@ -17,7 +17,6 @@ from nexjob_core.policies.permits import Permits
 from nexjob_core.policies.throttle import Throttle, Usage
 from nexjob_core.store import ABSENT, State, Store, Transition
 from nexjob_core.support.text import storable
-from nexjob_core.worker.pace import HORIZON
 from nexjob_core.worker.run import Run
 from nexjob_core.worker.slots import core_count
 
@@ -28,7 +27,7 @@ LONGEST_ERROR = 200
 
 
 class Limiter(ABC):
-    """For each claim, the dispatching thread calls `acquire`, `admit` for each job, and `settle`."""
+    """For each claim, the dispatching thread calls `acquire`, `admit` for its jobs, and `settle`."""
 
     allows_ahead = False
     """Whether a job with its permit may wait for a slot."""
@@ -51,11 +50,11 @@ class Limiter(ABC):
     def acquire(self, wanted: int, ahead: int) -> int:
         """`ahead` of the wanted permits are for jobs that will not start at once."""
 
-    def admit(self, run: Run) -> None:
-        self.runs.add(run)
+    def admit(self, runs: list[Run]) -> None:
+        self.runs.update(runs)
 
-    def leave(self, run: Run) -> None:
-        self.runs.discard(run)
+    def leave(self, runs: list[Run]) -> None:
+        self.runs.difference_update(runs)
 
     def settle(self) -> None:  # noqa: B027
         """Gives back the permits that are not in use."""
@@ -96,13 +95,16 @@ class SharedLimiter(Limiter):
 
 
 class ThrottleLimiter(SharedLimiter):
-    def __init__(self, store: Store, app: str, heartbeat: Membership, throttle: Throttle) -> None:
+    def __init__(
+        self, store: Store, app: str, heartbeat: Membership, throttle: Throttle, horizon: float
+    ) -> None:
         super().__init__(store, app, heartbeat)
         self._throttle = throttle
+        self._horizon = horizon
         self._unused = 0
         self._after_taking = Usage()
         self.counts_runs = throttle.concurrency is not None
-        self.allows_ahead = not self.counts_runs and throttle.can_book_ahead(HORIZON)
+        self.allows_ahead = not self.counts_runs and throttle.can_book_ahead(horizon)
         self.asked_at = 0.0
 
     def may_grant(self, now: float) -> bool:
@@ -122,7 +124,7 @@ class ThrottleLimiter(SharedLimiter):
             nonlocal now, granted
             now, usage = self._store.info().now, replace(usage, permits=self._without_the_dead(usage.permits))
             usage, granted = throttle.take(
-                usage, self._heartbeat.id, in_use, wanted, now, HORIZON if ahead else 0
+                usage, self._heartbeat.id, in_use, wanted, now, self._horizon if ahead else 0
             )
             return usage
 
@@ -134,9 +136,9 @@ class ThrottleLimiter(SharedLimiter):
             self._store.notify(self._app)
         return granted
 
-    def admit(self, run: Run) -> None:
-        super().admit(run)
-        self._unused -= 1
+    def admit(self, runs: list[Run]) -> None:
+        super().admit(runs)
+        self._unused -= len(runs)
 
     def settle(self) -> None:
         throttle, in_use, unused = self._throttle, len(self.runs), self._unused
@@ -211,10 +213,11 @@ class BreakerLimiter(SharedLimiter):
         self._rest(granted < wanted, rest)
         return granted
 
-    def admit(self, run: Run) -> None:
+    def admit(self, runs: list[Run]) -> None:
         if self.limits:
-            super().admit(run)
-            run.canary = self.circuit.stage is Stage.HALF_OPEN
+            super().admit(runs)
+            for run in runs:
+                run.canary = self.circuit.stage is Stage.HALF_OPEN
 
     def find_canary(self) -> None:
         """Called when the queue has no ready job.

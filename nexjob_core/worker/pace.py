@@ -4,12 +4,13 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Iterable
 
+from nexjob_core.policies.throttle import Throttle
 from nexjob_core.worker.results import Result
 
 HORIZON = 0.02
 """Jobs are claimed ahead of the free slots only if they are likely to start within this many seconds."""
 FAR_HORIZON = 0.05
-"""The same where no job has a throttle, whose rate a late start could break. It makes for fewer commits."""
+"""The same, unless so late a start could break a throttle's rate. It makes for fewer commits."""
 MOST_AHEAD = 1000
 MOST_BYTES = 16 * 2**20
 """A claim that goes ahead ends with the job that takes its bodies past this size."""
@@ -19,6 +20,11 @@ LEAST_RATE_FOR_TENANTS = 2500
 """Below this, tenants' jobs lose little as rows, and so can take exact turns."""
 _MEMORY = 0.1
 _NOISE_MEMORY = 5.0
+
+
+def horizon_under(throttles: Iterable[Throttle]) -> float:
+    """All jobs wait for slots in one line, so the strictest throttle sets its length."""
+    return max(min([FAR_HORIZON, *(each.longest_delay for each in throttles)]), HORIZON)
 
 
 class Pace:

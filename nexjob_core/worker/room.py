@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from nexjob_core.jobs.job import Job
 from nexjob_core.worker.job_types import JobTypes
-from nexjob_core.worker.pace import FAR_HORIZON, HORIZON, MOST_AHEAD, Paces
+from nexjob_core.worker.pace import MOST_AHEAD, Paces
 from nexjob_core.worker.slots import Slots
 
 
@@ -26,9 +26,11 @@ class Room(NamedTuple):
         return Room(max(min(self.slots, limit), 0), limit, max(self.idle_slots - taken, 0), self.ahead)
 
 
-def allowances(jobs: Mapping[str, Job[..., Any]], job_types: JobTypes, paces: Paces) -> dict[str, int]:
+def allowances(
+    jobs: Mapping[str, Job[..., Any]], job_types: JobTypes, paces: Paces, horizon: float
+) -> dict[str, int]:
     """How many jobs of each name are likely to start so soon that they may wait for a slot."""
-    now, horizon = time.monotonic(), HORIZON if any(job.throttle for job in jobs.values()) else FAR_HORIZON
+    now = time.monotonic()
     ahead = {
         name: count
         for name, pace in paces.items()

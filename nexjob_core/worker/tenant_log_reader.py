@@ -67,8 +67,8 @@ class TenantLogReader(LogReader):
             if self._unread and not self.window.runnable:
                 self._lease(demand.worker, self._unread, SPILL_AT_ONCE, now)
         elif demand.gate_for is not None and (gate := self._gate) is not None:
-            for tenant in list(self._deferred):
-                if allowed := gate.allowance(tenant, now):
+            for tenant, allowed in gate.allowances(self._deferred, now).items():
+                if allowed:
                     self.window.put_back(self._release(tenant, allowed))
             # Even with no room, so that entries which are stuck behind hanging jobs are noticed.
             self.fill(demand.worker, max(min(gate.grant.limit, demand.limit), 1), demand.idle_slots, now)
@@ -77,23 +77,23 @@ class TenantLogReader(LogReader):
 
     def take(self, most: int, grant: Grant) -> list[Entry]:
         assert self._gate is not None
-        allowance, now, size = self._gate.allowance, self._now, 0
-        chosen: dict[str, list[Entry]] = {}
-        while most and size < MOST_BYTES and (heads := super().take(most, grant)):
-            for entry in heads:
-                entries = chosen.setdefault(tenant := _tenant(entry), [])
-                if len(entries) < allowance(tenant, now):
-                    entries.append(entry)
-                    most, size = most - 1, size + entry[2].largest_input
+        taken, wanted, size = list[Entry](), dict[str, int](), 0
+        while len(taken) < most and size < MOST_BYTES and (heads := super().take(most - len(taken), grant)):
+            tenants = list(map(_tenant, heads))
+            allowed = self._gate.allowances(tenants, self._now)
+            for tenant, entry in zip(tenants, heads, strict=True):
+                if (count := wanted.get(tenant, 0)) < allowed[tenant]:
+                    taken.append(entry)
+                    wanted[tenant], size = count + 1, size + entry[2].largest_input
                 else:
                     self._defer(tenant, entry)
-        granted = self._gate.book({tenant: len(entries) for tenant, entries in chosen.items() if entries})
-        taken: list[Entry] = []
-        for tenant, entries in chosen.items():
-            for _ in range(len(entries) - granted.get(tenant, 0)):
-                self._defer(tenant, entries.pop())
-            taken += entries
-        return sorted(taken)
+        if (granted := self._gate.book(wanted)) == wanted:
+            return taken
+        left, booked = Counter(granted), list[Entry]()
+        for entry in taken:
+            left[tenant := _tenant(entry)] -= 1
+            booked.append(entry) if left[tenant] >= 0 else self._defer(tenant, entry)
+        return booked
 
     def spills(self, now: float) -> list[Entry]:
         window, spilled = self.window, []

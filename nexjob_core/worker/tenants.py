@@ -4,6 +4,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
+from functools import partial
 from itertools import count
 
 from nexjob_core.fleet.invitations import Inviter
@@ -15,6 +16,7 @@ from nexjob_core.worker.in_flight import InFlight
 from nexjob_core.worker.job_types import JobType, JobTypes, rotated
 from nexjob_core.worker.pace import MOST_BYTES, Paces
 from nexjob_core.worker.room import Room
+from nexjob_core.worker.tenant_limiters import allowances
 from nexjob_core.worker.turns import Page, Turns
 
 
@@ -161,20 +163,11 @@ class Tenants:
         def read(after: str | None, limit: int, most: int) -> Page:
             return self._store.ready_tenants(self._app, *job_type, after=after, limit=limit, most=most)
 
-        def allowance(tenant: str) -> int:
-            allowed = room
-            for limiter in limiters:
-                allowed = min(allowed, limiter.allowance(tenant, now))
-            return allowed
-
-        limiters, turns, now = (
-            self._admission.tenant_limiters(job_type),
-            self._turns[job_type],
-            time.monotonic(),
-        )
+        limiters, turns = self._admission.tenant_limiters(job_type), self._turns[job_type]
+        now = time.monotonic()
         for limiter in limiters:
             limiter.next_try = limiter.next_try if limiter.next_try > now else math.inf
-        chosen = turns.choose(read, allowance, self._running(), room, reserve)
+        chosen = turns.choose(read, partial(allowances, limiters, now=now), self._running(), room, reserve)
         self.next_try = min([0 if turns.has_more else self.next_try, *(each.next_try for each in limiters)])
         return chosen
 

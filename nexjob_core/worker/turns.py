@@ -36,7 +36,7 @@ class Turns:
     def choose(
         self,
         read: Callable[[str | None, int, int], Page],
-        allowance: Callable[[str], int],
+        allowances: Callable[[list[str]], Mapping[str, int]],
         running: Mapping[str | None, int],
         room: int,
         reserve: int,
@@ -52,9 +52,8 @@ class Turns:
             listed = {tenant for tenant, _ in page}
             first = [] if self._after is None else read(None, limit - len(page), most)
             page += [each for each in first if each[0] not in listed]
-        wanted = [
-            (tenant, min(count, allowed)) for tenant, count in page if (allowed := allowance(tenant)) > 0
-        ]
+        allowed = allowances([tenant for tenant, _ in page])
+        wanted = [(tenant, min(count, allowed[tenant])) for tenant, count in page if allowed[tenant] > 0]
         chosen = _level(wanted, running, room, reserve)
         self._seen, self._served = max(len(page), 1), max(len(chosen), 1)
         self.lacked_room = sum(chosen.values()) < sum(count for _, count in wanted)

@@ -23,7 +23,7 @@ def test_every_tenant_that_may_run_gets_its_turn_and_the_search_ends(seed):
         ]
 
     for _ in range(400):
-        chosen = turns.choose(read, lambda tenant: tenant in allowed, {}, room, 0)
+        chosen = turns.choose(read, lambda tenants: {each: each in allowed for each in tenants}, {}, room, 0)
         assert sum(chosen.values()) <= room
         for tenant, count in chosen.items():
             left[tenant] -= count

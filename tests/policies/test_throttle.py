@@ -81,3 +81,25 @@ def test_a_process_that_has_waited_is_owed_a_permit_for_as_long_as_it_asks():
 def test_a_throttle_that_cannot_work_is_refused(options):
     with pytest.raises(ConfigError):
         Throttle("t", **options)
+
+
+@seeded
+@given(st.integers(1, 200), st.sampled_from([0.5, 1, 3]), steps)
+def test_no_period_holds_more_than_the_rate_if_starts_are_as_late_as_they_may_be(rate, per, steps):
+    throttle, usage, now, starts = Throttle("t", rate=rate, per=per), Usage(), 1000.0, []
+    for _, pause, wanted, lateness, _ in steps:
+        now += min(pause, throttle.rest(usage, now, throttle.longest_delay))
+        usage, granted = throttle.take(usage, "a", 0, wanted, now, throttle.longest_delay)
+        starts += [now + round(lateness) * throttle.longest_delay] * granted
+    starts.sort()
+    assert all(bisect_left(starts, at + per - 1e-6) - index <= rate for index, at in enumerate(starts))
+
+
+@pytest.mark.parametrize("rate", [1, 20, 25, 26, 27, 100, 5000])
+def test_starts_that_may_be_late_still_get_95_percent_of_the_rate(rate):
+    throttle, usage, now, started = Throttle("t", rate=rate), Usage(), 0.0, 0
+    while now < 100:
+        usage, granted = throttle.take(usage, "a", 0, 10**6, now, throttle.longest_delay)
+        started += granted
+        now += throttle.rest(usage, now, throttle.longest_delay) + 1e-6
+    assert 95 * rate <= started <= 100 * rate

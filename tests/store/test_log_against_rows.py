@@ -5,9 +5,20 @@ from collections import Counter
 
 import pytest
 
-from nexjob_core.store import FINAL, LIVE, Expiry, Keep, Report, State, Where
+from nexjob_core.store import FINAL, LIVE, Expiry, Grant, Keep, Report, State, Where
 from nexjob_core.testing.store_contract import helpers
-from nexjob_core.testing.store_contract.helpers import APP, HOUR, NAME, QUEUE, claim, counts_of, rows, to
+from nexjob_core.testing.store_contract.helpers import (
+    APP,
+    HOUR,
+    NAME,
+    QUEUE,
+    claim,
+    counts_of,
+    ready_tenants,
+    rows,
+    tenant_counts,
+    to,
+)
 from tests.store.conftest import SQL_BACKENDS
 from tests.store.test_log import job, lease, start
 
@@ -23,25 +34,32 @@ def backend(request):
 class Twins:
     """A job has its own id in each store, and the same number as its body in both."""
 
-    def __init__(self, logged, plain, seed):
-        self.logged, self.plain = logged, plain
+    def __init__(self, logged, plain, seed, tenants):
+        self.logged, self.plain, self.tenants = logged, plain, tenants
         self.chance = random.Random(seed)
         self.twin, self.claims = {}, {}
 
     def enqueue(self):
         kind = self.chance.choice([{}, {}, {}, {"stream": None}, {"binding": "other"}])
+        choose, tenants = self.chance.choice, self.chance.choice(self.tenants)
         jobs = [
-            job(order_hash=key, key=b"%r" % key, tags=self.chance.choice([(), ("tagged",)]), **kind)
+            job(
+                order_hash=key,
+                key=b"%r" % key,
+                tags=choose([(), ("tagged",)]),
+                tenant=choose(tenants),
+                **kind,
+            )
             for key in self.chance.choices(KEYS, k=self.chance.choice([1, 3, 12]))
         ]
         self.twin |= zip(self.logged.enqueue(jobs), self.plain.enqueue(jobs), strict=True)
 
     def start_all(self):
-        started = claim(self.logged, 999, worker="ada")
+        started = claim_all(self.logged)
         for supply in self.logged.look(APP):
             if supply.log is not None:
                 started += start(self.logged, lease(self.logged, log=supply.log))
-        twins = {each.id: each for each in claim(self.plain, 999, worker="ada")}
+        twins = {each.id: each for each in claim_all(self.plain)}
         assert sorted(self.twin[each.id] for each in started) == sorted(twins)
         self.claims |= {each.id: (each, twins[self.twin[each.id]]) for each in started}
 
@@ -85,6 +103,7 @@ class Twins:
     def compare(self):
         logged, plain, twin = self.logged, self.plain, self.twin
         assert counts_of(logged) == counts_of(plain)
+        assert tenant_counts(logged) == tenant_counts(plain)
         assert logged.ready(APP) or not plain.ready(APP)
         assert logged.busy_workers(APP) == plain.busy_workers(APP)
         assert {twin[each.id] for each in logged.in_flight(APP, "ada")} == set(
@@ -99,6 +118,7 @@ class Twins:
 
     def compare_a_search(self):
         filters = [{}, {"key": b"32"}, {"tag": "tagged"}, {"binding": "other"}, {"attempted": False}]
+        filters += [{"tenant": tenant} for tenant in self.tenants[-1]]
         where = Where(app=APP, states=self.chance.choice(STATES), **self.chance.choice(filters))
         newest_first, seen = self.chance.random() < 0.5, []
         while page := self.logged.find(
@@ -110,18 +130,38 @@ class Twins:
         assert self.logged.count(where) == len(seen)
 
 
+def claim_all(store):
+    of_tenants = dict.fromkeys(ready_tenants(store), 999)
+    claims = store.claim_for_tenants(APP, "ada", Grant(QUEUE, NAME, 999), of_tenants) if of_tenants else []
+    return claims + claim(store, 999, worker="ada")
+
+
 def facts(details, head):
     row, logs = details.job, [each.logs for each in details.attempts]
-    return row.state, row.attempt, row.key, row.tags, row.binding, row.holds_key, details.trimmed, logs, head
+    return (
+        row.state,
+        row.attempt,
+        row.key,
+        row.tags,
+        row.binding,
+        row.tenant,
+        row.holds_key,
+        details.trimmed,
+        logs,
+        head,
+    )
 
 
 @pytest.mark.parametrize(
     "seed", [0, *(pytest.param(seed, marks=pytest.mark.thorough) for seed in range(1, 9))]
 )
-def test_jobs_in_a_log_are_read_and_changed_as_rows_are(store, connect, seed):
+@pytest.mark.parametrize(
+    "tenants", [[[None]], [[None], ["acme"], ["acme", "globex", ""]]], ids=["plain", "tenants"]
+)
+def test_jobs_in_a_log_are_read_and_changed_as_rows_are(store, connect, seed, tenants):
     plain = connect("memory://")
     plain.migrate()
-    twins = Twins(store, plain, seed)
+    twins = Twins(store, plain, seed, tenants)
     steps = [twins.enqueue, twins.start_all, twins.finish] * 4 + [twins.cancel, twins.delete, twins.retry] * 2
 
     for step in twins.chance.choices([*steps, twins.purge], k=80):
