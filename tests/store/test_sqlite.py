@@ -1,17 +1,19 @@
 """What only SQLite has: a path, one lock for the whole file, and perhaps the user's own tables."""
 
+import os
 import re
 import sqlite3
 import subprocess
 import sys
 import threading
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
 from nexjob_core.errors import ConfigError, StoreUnavailable
 from nexjob_core.store import Promoted, Put, State, open_store
-from nexjob_core.store.sqlite import SqliteStore, database
+from nexjob_core.store.sqlite import SqliteStore, database, files
 from nexjob_core.testing.store_contract.helpers import (
     APP,
     HOUR,
@@ -221,6 +223,23 @@ print(*store.enqueue([NewJob("shop", "orders", "record", None)]))
 
     assert [process.returncode for process in processes] == [0] * 10
     assert sorted(int(output) for output, _ in outputs) == ids(rows(connect(backend.url)))
+
+
+def test_a_file_that_another_thread_has_just_made_is_not_taken_for_lost(backend, connect, monkeypatch):
+    store = connect(backend.url)
+
+    def overtaken(name):
+        monkeypatch.undo()
+        try:
+            return os.stat(name)  # noqa: PTH116
+        finally:
+            store.migrate()
+
+    monkeypatch.setattr(files, "os", SimpleNamespace(stat=overtaken))
+    store.migrate()
+
+    assert files.os is os, "the race was never run"
+    assert add(store, job()) == ids(rows(store))
 
 
 def test_a_listener_hears_another_process_commit(backend, store):

@@ -29,10 +29,12 @@ class Files:
         self._inodes.pop(self._log, None)
 
     def _size_of(self, name: str) -> int:
+        # Asked first, since another thread may make the file, and see it, just after it is found missing.
+        was_seen = name in self._inodes
         try:
             found = os.stat(name)  # noqa: PTH116 (a Path costs three times as much, at each commit)
         except (FileNotFoundError, NotADirectoryError):
-            if name not in self._inodes:
+            if not was_seen:
                 return 0
         else:
             if self._inodes.setdefault(name, found.st_ino) == found.st_ino:
