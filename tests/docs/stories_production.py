@@ -86,7 +86,6 @@ def _(page):
     page.harness.drain()
     record_order.using(order_key="customer-4").enqueue("cake")
     other = record_order.using(order_key="customer-5").enqueue("tea")
-    page.give(time=Mock())
     harness = page.run()
     assert [job.id for job in harness.jobs()] == [other.id]
     tables = harness.sql("select name from sqlite_master where type = 'table'")
