@@ -4,6 +4,7 @@ from datetime import UTC, datetime
 
 from nexjob_connectors.kafka import Kafka
 from nexjob_core import App, State
+from nexjob_core.intake.loop import FIRST_BATCH
 from nexjob_core.intake.writer import BATCH_BYTES, BATCH_COUNT
 from nexjob_core.store import Where
 from nexjob_triggers.kafka import KafkaTrigger
@@ -79,7 +80,7 @@ def test_a_header_name_that_is_not_utf8_fails_only_its_own_job(kafka, make_shop)
 def test_batches_are_bounded_in_count_and_bytes(kafka, make_shop):
     topic = kafka.create_topic(partitions=1)
     large = 500_000
-    small = numbered("small", BATCH_COUNT * 5 // 2)
+    small = numbered("small", BATCH_COUNT * 4)
     bodies = send(kafka.servers, topic, small + [c * large for c in "abcdefghijklmnopqrst"])
     shop, batches = make_shop(topic, client={"max_partition_fetch_bytes": 16 << 20}), []
     enqueue = shop.app.store.enqueue
@@ -88,6 +89,7 @@ def test_batches_are_bounded_in_count_and_bytes(kafka, make_shop):
     shop.drain()
 
     assert sorted(shop.bodies) == sorted(bodies)
+    assert len(next(filter(None, batches))) <= FIRST_BATCH
     assert max(map(len, batches)) == BATCH_COUNT
     assert BATCH_BYTES <= max(sum(len(job.body) for job in jobs) for jobs in batches) < BATCH_BYTES + large
 
