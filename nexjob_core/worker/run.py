@@ -192,11 +192,11 @@ class Run(LendingRun):
             self._follow_ups = [*(self._follow_ups or ()), *follow_ups]
 
     def keep_log(self, line: str) -> None:
-        if self._logs is None:
+        if (logs := self._logs) is None:
             self._logs = [line]
         else:
-            self._logs.append(line)
-            del self._logs[: -self._environment.settings.max_log_lines]
+            logs.append(line)
+            del logs[: -self._environment.settings.max_log_lines]
 
     def call(self) -> Any:
         """Calls the handler with its message or its stored arguments. The context must be this run's own."""
@@ -232,7 +232,11 @@ class Run(LendingRun):
             and self.orm is None
         ):
             running_job.set(None)
-            return self.success()  # a shortcut for the usual case
+            transition = self.success()  # a shortcut for the usual case
+            if self.beginning is None and not transition.follow_ups:  # or it may yet fail
+                # It is quicker to free these now, while they are in this processor's cache.
+                self._envelope = self._logs = None
+            return transition
         failed = error is not None
         error = self._conclude(error)
         if self.stop is Stop.REQUEUE and (self.saw_stop or failed):
