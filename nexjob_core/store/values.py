@@ -90,7 +90,7 @@ class NewJob(Struct, gc=False, rename=_STORED_NAMES):
     broker_ref: int | None = None
     """Its message's offset or id at the broker, as a signed 64-bit number to search by.
 
-    Many jobs may share one.
+    Many jobs may share one. A follow-up has none.
     """
     stream: int | None = None
     """Lets a store keep the job in a log. It promises that all jobs with its order hash have its app and

@@ -400,6 +400,17 @@ def test_a_follow_up_that_is_too_large_fails_its_job_and_no_other(server, url, m
         assert "max_allowed_packet" in details(app, failed.id).attempts[0].error.message
 
 
+def test_the_result_of_a_row_takes_two_round_trips(store, monkeypatch):
+    add(store, job())
+    (claimed,) = claim(store, 1)
+    trips, run = [], connection.MySqlConnection.run
+    monkeypatch.setattr(connection.MySqlConnection, "run", lambda *call: trips.append(call) or run(*call))
+
+    assert store.transition([to(State.SUCCEEDED, claimed)]) == [True]
+
+    assert len(trips) == 2
+
+
 def test_many_checkpoints_are_saved_whatever_their_total(server, url, connect):
     with changed(server, max_allowed_packet=4 * MIB):
         (store := connect(url)).migrate()

@@ -85,6 +85,13 @@ select concat(:prefix, timestampdiff(microsecond, '1970-01-01', utc_timestamp(6)
     unhex(:value), :version, unix_timestamp()
 from nexjob_meta where store_id = :store
 
+-- name: with_broker_ref
+-- MySQL indexes nulls too, so each index slows every enqueue. No job has both of these columns, and they share one.
+broker_ref = :broker_ref and follows is null
+
+-- name: with_follows
+broker_ref is null and follows = :follows
+
 -- name: with_tag
 -- The index has `tags_start`, which spares reading nearly every job that lacks this tag.
 has_tags = 1 and (instr(tags_start, :tag_as_json) or length(tags_start) = 250)

@@ -18,6 +18,7 @@ STATEMENTS = Statements(
         (r"cross join", "straight_join"),
         (r"not indexed|indexed by nexjob_edges_by_child", "force index (primary)"),
         (r"indexed by nexjob_live_in_flight", "force index (nexjob_live_ready)"),
+        (r"nexjob_inputs_by_(broker_ref|follows)", "nexjob_inputs_by_origin"),
         (r"indexed by (\w+)", r"force index (\1)"),
         (r"(tenant is null\s+order by) tenant,", r"\1"),  # or it sorts the whole backlog
         # For a list of values, it may scan an index that has all the query's columns. So ask for one more.

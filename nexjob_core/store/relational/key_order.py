@@ -9,7 +9,7 @@ from typing import Protocol
 from nexjob_core.store.relational.transaction import Transaction
 from nexjob_core.store.rules import parkings
 
-_MANY = 2000
+_MANY = 200
 
 
 class Leaving(Protocol):
@@ -40,8 +40,10 @@ def with_rows(transaction: Transaction, order_hashes: Collection[int | None]) ->
     """Those of the keys that have a live row."""
     wanted = {each for each in order_hashes if each is not None}
     # A long log may have a million keys, of which few have rows.
-    if len(wanted) > _MANY and len(found := transaction.column("all_keys_with_rows", limit=_MANY)) < _MANY:
-        return wanted.intersection(found)
+    if len(wanted) > _MANY:
+        limit = min(len(wanted), 10 * _MANY)
+        if len(found := transaction.column("all_keys_with_rows", limit=limit)) < limit:
+            return wanted.intersection(found)
     return set(transaction.column("keys_with_rows", order_hashes=list(wanted)))
 
 

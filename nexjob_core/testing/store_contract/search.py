@@ -143,21 +143,22 @@ def test_apps_are_apart(store):
 
 
 def test_jobs_are_found_by_broker_ref_and_by_the_job_that_they_follow(store):
-    first, second, other = add(store, job(broker_ref=-7), job(broker_ref=-7), job(broker_ref=2**63 - 1))
+    first, second, other, zero = add(store, *(job(broker_ref=each) for each in (-7, -7, 2**63 - 1, 0)))
     one, two = claim(store, 2)
-    finish(store, one, follow_ups=(job(name="next"), job(name="last", broker_ref=0)))
+    finish(store, one, follow_ups=(job(name="next"), job(name="last")))
     send_back(store, two)
     emitted = rows(store, follows=first)
 
     assert ids(rows(store, broker_ref=-7)) == [first, second]
     assert ids(rows(store, broker_ref=2**63 - 1)) == [other]
+    assert ids(rows(store, broker_ref=0)) == [zero]
     assert ids(rows(store, broker_ref=-7, states=LIVE)) == [second]
     assert [found.name for found in emitted] == ["next", "last"]
     assert rows(store, follows=second) == []
     assert [(d.job.follows, d.broker_ref) for d in store.details(APP, [first, *ids(emitted)])] == [
         (None, -7),
         (first, None),
-        (first, 0),
+        (first, None),
     ]
 
 

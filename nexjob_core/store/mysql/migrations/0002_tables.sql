@@ -11,8 +11,8 @@ create table if not exists nexjob_inputs (
     key_hash int unsigned, tags longblob, has_tags tinyint as (tags is not null) stored,
     tags_start varbinary(250) as (left(tags, 250)) stored, dedupe_key blob,
     trimmed tinyint, message_key longblob, envelope longblob, body longblob,
-    index nexjob_inputs_by_broker_ref (broker_ref), index nexjob_inputs_by_key (key_hash),
-    index nexjob_inputs_by_follows (follows), index nexjob_inputs_tagged (has_tags, id, tags_start)
+    index nexjob_inputs_by_origin (broker_ref, follows), index nexjob_inputs_by_key (key_hash),
+    index nexjob_inputs_tagged (has_tags, id, tags_start)
 ) engine InnoDB row_format dynamic;
 
 create table if not exists nexjob_live (

@@ -37,6 +37,8 @@ def record(
     to_spill: Sequence[Entry] = (),
 ) -> Outcome:
     """An entry whose transition is not a plain success is spilled, and the caller then applies that."""
+    if not (stored or to_start or to_spill):  # all are rows, and reading the time would cost a round trip
+        return Outcome(set(), [], set())
     by_origin: defaultdict[Origin, list[Transition]] = defaultdict(list)
     for transition in transitions:
         if transition.origin is not None:
@@ -49,25 +51,30 @@ def record(
         and (segment := stored.get(leased.first_id))
         and (id in segment.started or segment.is_unstarted(id))
     }
-    finished = []
+    finished: list[tuple[StoredSegment, float, list[Transition]]] = []
+    succeeded = set()
     for origin, alike in by_origin.items():
         if segment := stored.get(origin.segment):
-            lost.update(each.claim_token for each in alike if each.claim_token != segment.claim_token)
-            ours = [
-                each
-                for each in alike
-                if each.claim_token == segment.claim_token and each.id in segment.started
-            ]
-            spilled |= {each.id: segment for each in ours if not stays_in_log(each)}
-            finished.append((segment, origin.started_at, [each for each in ours if each.id not in spilled]))
+            finished.append((segment, origin.started_at, together := []))
+            for each in alike:
+                if each.claim_token != segment.claim_token:
+                    lost.add(each.claim_token)
+                elif each.id not in segment.started or each.id in spilled:
+                    continue
+                elif stays_in_log(each):
+                    together.append(each)
+                    succeeded.add(each.id)
+                else:
+                    spilled[each.id] = segment
     successes.add(transaction, finished)
     spill(transaction, spilled)
     started = _start(transaction, stored, to_start, lost)
+    now = transaction.now
     for segment in stored.values():
         if segment.worker is not None:
-            segment.touched_at = transaction.now
+            segment.touched_at = now
     save_segments(transaction, stored.values())
-    return Outcome({each.id for *_, alike in finished for each in alike}, started, lost)
+    return Outcome(succeeded, started, lost)
 
 
 def _lost(
