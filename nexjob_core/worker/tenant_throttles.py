@@ -4,6 +4,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from itertools import filterfalse
 from typing import NamedTuple, cast
 
 from msgspec.structs import replace
@@ -75,9 +76,14 @@ class TenantThrottles(TenantLimiter):
         def take(stored: TenantUsages) -> TenantUsages:
             now = self._store_time(may_guess)
             self._is_alone = self._written is None or stored == self._written.value
-            usages = self._current(stored, unused, now)
+            live = [group for group in stored if group[0].matters(now)]
+            # Without a concurrency, nothing changes for the tenants that are not named, which are most.
+            named, others = (
+                (live, []) if throttle.concurrency else _split(live, wanted.keys() | unused.keys())
+            )
+            usages = self._current(named, unused, now)
             outcomes.update(self._take(usages, wanted, now, within))
-            changed = _grouped(usages | {tenant: outcome.usage for tenant, outcome in outcomes.items()})
+            changed = others + _grouped(usages | {tenant: each.usage for tenant, each in outcomes.items()})
             latest = max((usage.paid_until for usage, _ in changed), default=math.inf)
             self._lapses_at = time.monotonic() + latest - now
             return changed
@@ -157,7 +163,7 @@ class TenantThrottles(TenantLimiter):
         """With our permits as they are now, and without the dead's, or the tenants that are at rest."""
         throttle, process, usages = self._throttle, self._heartbeat.id, dict[str, Usage]()
         for usage, tenants in stored:
-            usages.update(dict.fromkeys(tenants if usage.matters(now) else (), usage))
+            usages.update(dict.fromkeys(tenants, usage))
         changed = {
             tenant: throttle.give_back(usages[tenant], process, self._in_use[tenant], *unused[tenant])
             for tenant in unused.keys() & usages
@@ -177,6 +183,18 @@ class TenantThrottles(TenantLimiter):
 
 def _tenants_of(runs: list[Run]) -> list[str]:
     return cast(list[str], [run.claim.tenant for run in runs])
+
+
+def _split(usages: TenantUsages, wanted: set[str]) -> tuple[TenantUsages, TenantUsages]:
+    """The usages of these tenants, and those of the rest."""
+    theirs, others = [], []
+    for usage, tenants in usages:
+        if found := wanted.intersection(tenants):
+            theirs.append((usage, list(found)))
+            tenants = list(filterfalse(found.__contains__, tenants))
+        if tenants:
+            others.append((usage, tenants))
+    return theirs, others
 
 
 def _grouped(usages: Mapping[str, Usage]) -> TenantUsages:
