@@ -32,7 +32,7 @@ def earlier(make_app, shop):
 def test_status_names_the_command_which_keeps_the_positions_and_the_pause(earlier, project):
     project.write('app = App("shop")', earlier.opener.url)
     controls.set_binding_paused(earlier.store, "shop", "orders", True)
-    assert "gone for good, run: nexjob bindings forget" in project.run("status", "shop:app").stdout
+    assert "gone for good, run: nexjob bindings forget orders" in project.run("status", "shop:app").stdout
 
     project.run("bindings", "forget", "shop:app", "orders")
 

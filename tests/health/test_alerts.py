@@ -1,6 +1,7 @@
 """Each alert appears on its evidence and not without it. The store's clock is moved in place of waiting."""
 
 import re
+import subprocess
 import threading
 import time
 from contextlib import closing
@@ -16,8 +17,8 @@ from nexjob_core.admin.health.labels import MOST_OF_A_KIND, AlertLabels
 from nexjob_core.brokers import SourceStatus
 from nexjob_core.errors import StoreRefused
 from nexjob_core.fleet.presence import Census
-from nexjob_core.fleet.shared import BINDINGS, CIRCUITS, PROCESSES, SCHEDULES
-from nexjob_core.fleet.values import BindingSettings, BindingState, Fired, Phase, Process, WorkerState
+from nexjob_core.fleet.shared import BINDINGS, CIRCUITS, GAPS, PROCESSES, SCHEDULES
+from nexjob_core.fleet.values import BindingSettings, BindingState, Fired, Gap, Phase, Process, WorkerState
 from nexjob_core.intake import report
 from nexjob_core.maintenance.rescue import rescue
 from nexjob_core.policies.breaker import Circuit, Stage
@@ -25,7 +26,7 @@ from nexjob_core.store import LIVE, Grant, Put, State
 from tests.dashboard.helpers import announce, finish, job, text_of, trip
 from tests.engine.test_intake_loop import Queue
 from tests.servers.waiting import wait_until
-from tests.support import wait_for_counts
+from tests.support import NEXJOB, wait_for_counts
 
 ORDERS = BindingState("orders", BindingSettings("events", ("orders",), ("charge",)), Phase.RECEIVING, lag=0)
 WORKER = WorkerState(("charge",), None, concurrency=1)
@@ -72,6 +73,28 @@ def test_500_jobs_of_a_renamed_job_are_a_problem_until_it_has_an_alias(app, view
     with app.running():
         wait_for_counts(app, succeeded=500)
         wait_until(views.are_well)
+
+
+@pytest.mark.one_store
+def test_the_command_in_an_alert_ends_it_when_pasted_into_a_shell(app, views, project):
+    odd = "it's $HOME; `true`"
+    schedule = app.schedule("0 3 * * *", app.job(name="charge")(lambda: None).prepare(), name=odd)
+    announce(app)
+    beat(app, worker=WORKER, schedules=(odd,))
+    app.store.put([BINDINGS.put(app.name, odd, ORDERS.settings), GAPS.put(app.name, odd, Gap("3 are gone."))])
+    app.store.enqueue([job(odd, queue="shop.default"), job("charge", queue="shop.default", delay=3600)])
+    app.pause_queue("default")
+    app.pause_schedule(schedule.name)
+    app.pause_binding(odd)
+    project.write('app = App("shop")', app.opener.url)
+
+    for kind in "queue-paused", "schedule-paused", "binding-paused", "gap", "jobs-unserved":
+        arguments = views.alerts()[kind]["next_step"].partition(": nexjob ")[2]
+        environment = project.environment | {"NEXJOB_APP": "shop:app"}
+        subprocess.run(f"{NEXJOB} {arguments}", shell=True, check=True, cwd=project.folder, env=environment)
+
+        assert kind not in views.alerts()
+    assert [each.name for each in app.find(state="scheduled")] == ["charge"]
 
 
 def test_a_job_with_no_worker_is_a_warning_until_it_is_due(app, views):

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from shlex import quote
 
 from nexjob_core.admin.health.alerts import Alert, AlertKind, Severity, gravest_first
 from nexjob_core.admin.health.evidence import Evidence
@@ -57,7 +58,8 @@ def judge_bindings(evidence: Evidence) -> Iterator[Alert]:
             f"The binding {name} has had {gaps_text(gap)}",
             gap.text,
             gap.since,
-            "Ask the producer to send the lost messages again. Then run: nexjob bindings acknowledge",
+            "Ask the producer to send the lost messages again. "
+            f"Then run: nexjob bindings acknowledge {quote(name)}",
         )
     reports = defaultdict[str, list[Report]](list)
     for process, _, age in evidence.beats.values():
@@ -74,7 +76,7 @@ def _judge(binding: BindingOverview, reports: list[Report], evidence: Evidence) 
     held = next((report for report in reports if report[0].phase is Phase.PAUSED), None)
     title = f"The binding {name} is paused"
     if binding.paused:
-        since, step = evidence.bindings_paused_at.get(name), "Run: nexjob bindings resume"
+        since, step = evidence.bindings_paused_at.get(name), f"Run: nexjob bindings resume {quote(name)}"
         yield Alert(
             AlertKind.BINDING_PAUSED, Severity.WARNING, name, title, "It was paused by hand.", since, step
         )
@@ -127,7 +129,7 @@ def _stopped(binding: BindingOverview, evidence: Evidence) -> Alert:
         if has_run
         else "No trigger has run it yet.",
         since,
-        "Start a trigger." + " If it is gone for good, run: nexjob bindings forget" * has_run,
+        "Start a trigger." + f" If it is gone for good, run: nexjob bindings forget {quote(name)}" * has_run,
     )
 
 

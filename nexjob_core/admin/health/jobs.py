@@ -1,6 +1,7 @@
 """Judges queues, schedules, failures and outbound messages."""
 
 from collections.abc import Iterator
+from shlex import quote
 
 from nexjob_core.admin.health.alerts import Alert, AlertKind, Severity
 from nexjob_core.admin.health.evidence import LONG_STALL, STALL, Evidence, Stall
@@ -27,7 +28,7 @@ def judge_queues(evidence: Evidence) -> Iterator[Alert]:
             continue
         waiting = f"It has {counted(unfinished, 'unfinished job')}."
         if queue.paused:
-            title, step = f"The queue {name} is paused", "Run: nexjob queues resume"
+            title, step = f"The queue {name} is paused", f"Run: nexjob queues resume {quote(name)}"
             yield Alert(
                 AlertKind.QUEUE_PAUSED,
                 Severity.WARNING,
@@ -50,7 +51,8 @@ def judge_queues(evidence: Evidence) -> Iterator[Alert]:
                 f"The breaker of {name} holds back {counted(len(breakers), 'tenant')}",
                 ", ".join(tenant_label(each.tenant) for each in breakers[:MOST_TENANTS]),
                 min((each.since for each in breakers if each.since is not None), default=None),
-                "Each closes by itself once its jobs succeed. To close them now, run: nexjob queues reset",
+                "Each closes by itself once its jobs succeed. "
+                f"To close them now, run: nexjob queues reset {quote(name)}",
             )
     yield from _unserved(evidence)
 
@@ -62,7 +64,7 @@ def judge_schedules(evidence: Evidence) -> Iterator[Alert]:
     for name, due, has_worker, paused_at in evidence.schedules:
         if paused_at is not None:
             title, cause = f"The schedule {name} is paused", "Its occurrences are skipped."
-            step = "Run: nexjob schedules resume"
+            step = f"Run: nexjob schedules resume {quote(name)}"
             yield Alert(AlertKind.SCHEDULE_PAUSED, Severity.WARNING, name, title, cause, paused_at, step)
         elif due is not None and not has_worker:
             is_missed = due <= evidence.now
@@ -74,7 +76,7 @@ def judge_schedules(evidence: Evidence) -> Iterator[Alert]:
                 f"No live worker declares it, so it {'has missed an' if is_missed else 'will miss its next'} "
                 "occurrence.",
                 due if is_missed else evidence.stopped_at(Kind.SCHEDULE, name),
-                "Start a worker. If it is gone for good, run: nexjob forget",
+                f"Start a worker. If it is gone for good, run: nexjob forget schedule {quote(name)}",
             )
         elif due is not None and evidence.now - due > LATE_OCCURRENCE:
             title, cause = f"The schedule {name} has stopped", "A worker declares it, and has not fired it."
@@ -137,7 +139,8 @@ def _breaker(queue: QueueOverview, unfinished: int, waiting: str, evidence: Evid
         + " for jobs with no tenant" * (name in evidence.tenant_breakers),
         circuit.error or waiting,
         circuit.opened_at,
-        "Fix what its jobs call, and it closes by itself. To close it now, run: nexjob queues reset",
+        "Fix what its jobs call, and it closes by itself. "
+        f"To close it now, run: nexjob queues reset {quote(name)}",
     )
 
 
@@ -186,7 +189,8 @@ def _unserved(evidence: Evidence) -> Iterator[Alert]:
             f"{counted(each.count, 'job')} in {each.queue}{'' if is_due else ', all scheduled'}.",
             max(filter(None, times), default=None),
             "Start a worker that has the job and serves its queue. If the job was renamed, list its old name "
-            "in aliases=. If it is gone for good, run: nexjob jobs cancel"
+            "in aliases=. If it is gone for good, run: "
+            f"nexjob jobs cancel --name {quote(each.name)} --queue {quote(each.queue)}"
             if has_workers
             else "Start a worker.",
             {"name": each.name, "queue": each.queue},
