@@ -3,6 +3,7 @@
 import os
 import secrets
 import shutil
+import threading
 import time
 from contextlib import ExitStack, closing, contextmanager, suppress
 from urllib.parse import quote, urlsplit
@@ -403,12 +404,14 @@ def test_a_follow_up_that_is_too_large_fails_its_job_and_no_other(server, url, m
 def test_the_result_of_a_row_takes_two_round_trips(store, monkeypatch):
     add(store, job())
     (claimed,) = claim(store, 1)
-    trips, run = [], connection.MySqlConnection.run
-    monkeypatch.setattr(connection.MySqlConnection, "run", lambda *call: trips.append(call) or run(*call))
+    callers, run = [], connection.MySqlConnection.run
+    monkeypatch.setattr(
+        connection.MySqlConnection, "run", lambda *call: callers.append(threading.get_ident()) or run(*call)
+    )
 
     assert store.transition([to(State.SUCCEEDED, claimed)]) == [True]
 
-    assert len(trips) == 2
+    assert callers.count(threading.get_ident()) == 2
 
 
 def test_many_checkpoints_are_saved_whatever_their_total(server, url, connect):
