@@ -32,8 +32,6 @@ RECEIVE_TIMEOUT = 0.5
 PACE = 2.5
 """Commits start this many times their own length apart, up to `LONGEST_PACE`, so that messages gather."""
 LONGEST_PACE = 0.005
-FIRST_BATCH = 500
-"""Batches double from this size, so that workers can start on a burst while the rest of it is stored."""
 REVIEW_INTERVAL = 2.0
 PRUNE_INTERVAL = 60.0
 
@@ -53,7 +51,6 @@ class Intake:
         self._paused_lag = PausedLag(store, binding)
         self._redeliveries = Redeliveries()
         self._source: Source | None = None
-        self._next_size = FIRST_BATCH
         self._unstored: Received | None = None
         self._written = 0
         """How many of that batch's deliveries are stored already."""
@@ -165,10 +162,7 @@ class Intake:
             self._pruned_at = -math.inf if unfinished else time.monotonic()
 
     def _take(self, source: Source, count: float, timeout: float) -> Received:
-        batch = source.receive(
-            int(max(min(count, self._writer.limit, self._next_size), 1)), BATCH_BYTES, timeout
-        )
-        self._next_size = max(2 * len(batch.deliveries), FIRST_BATCH)
+        batch = source.receive(int(max(min(count, self._writer.limit), 1)), BATCH_BYTES, timeout)
         if not batch.positions:  # a log counts no deliveries
             self._redeliveries.received(batch.deliveries)
         self._written = 0

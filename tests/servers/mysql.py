@@ -124,12 +124,12 @@ class MySqlServer(Server, Databases):
         run([installer, *self._place(), "--skip-test-db", "--skip-name-resolve"])
 
     def _place(self):
-        return ["--no-defaults", f"--datadir={self.folder / 'data'}", *AS_OWNER]
+        # As it starts, a server deletes the temporary tables in its tmpdir, even those of another.
+        return ["--no-defaults", f"--datadir={self.folder / 'data'}", f"--tmpdir={self.folder}", *AS_OWNER]
 
     def launch(self):
         files = {
             "socket": self.folder / "socket",
-            "tmpdir": self.folder,
             "init_file": self.folder / "login.sql",
         }
         options = [f"--{name}={value}" for name, value in (files | self.settings).items()]
