@@ -4,10 +4,10 @@ from datetime import UTC, datetime
 
 from nexjob_connectors.kafka import Kafka
 from nexjob_core import App, State
-from nexjob_core.intake.loop import FIRST_BATCH
 from nexjob_core.intake.writer import BATCH_BYTES, BATCH_COUNT
 from nexjob_core.store import Where
 from nexjob_triggers.kafka import KafkaTrigger
+from nexjob_triggers.kafka.source import FIRST_BATCH
 from tests.kafka.harness import Gate, members, numbered, send, spread
 from tests.kafka.raw_record import send_with_header_name
 from tests.servers.waiting import wait_until

@@ -43,6 +43,9 @@ SHORT_PAUSE = 10.0
 # The client gives the point of divergence only in its error's text.
 DIVERGED = re.compile(r"truncation detected .* broker end offset is (\d+) \(offset leader epoch (\d+)\)")
 
+FIRST_BATCH = 500
+"""Batches double from this size, so that workers can start on a burst while the rest of it is stored."""
+
 
 class KafkaSource(Source):
     """The Group says which partitions are ours, the Placer where each stands, and the Reader reads them.
@@ -71,6 +74,7 @@ class KafkaSource(Source):
         self._has_read = False
         self._unanswered: str | None = None
         self._fetch_size = FetchSize(connector)
+        self._next_size = FIRST_BATCH
         self._placing: tuple[set[Partition], Future[Placement]] | None = None
         self._place_after, self._placing_timeout = 0.0, TIMEOUT
         self._findings = Findings()
@@ -108,6 +112,7 @@ class KafkaSource(Source):
         self._reader = self._reader or Reader(
             self._connector, self._group.name, self._cursors.values(), self._fetch_size
         )
+        max_count, self._next_size = min(max_count, self._next_size), FIRST_BATCH
         has_events = self._reader.fetch(max_count, min(timeout, 0.05) if self._placing else timeout)
         if self._drop_replaced(self._reader.topic_ids) or not has_events:
             return Received()
@@ -214,6 +219,7 @@ class KafkaSource(Source):
                 return self._recover(*failure)
             return Received()
         deliveries, moved = reader.take(max_count, max_bytes)
+        self._next_size = max(2 * len(deliveries), FIRST_BATCH)
         self._has_read = True
         if self._setbacks:
             at_end = [cursor for cursor in self._cursors.values() if cursor.at_end]
