@@ -12,7 +12,7 @@ from nexjob_core.support.plugins import needs_extra
 
 # The store adds the clock's offset to the server's time. In a test's database, it uses the offset alone.
 _STOP_THE_CLOCK = """
-    create or replace function nexjob_store.now(skew double precision) returns timestamptz
+    create or replace function nexjob_store.clock(skew float8) returns timestamptz
     language sql as $$ select to_timestamp(skew) $$
 """
 

@@ -47,13 +47,14 @@ def progress_columns(progress: Sequence[Progress]) -> list[object]:
 
 def grants_argument(grants: Mapping[int, Grant], cursors: Mapping[Range, int]) -> str:
     """`grants` are by the id of the job type."""
-    ranks = {queue: rank for rank, queue in enumerate(dict.fromkeys(g.queue for g in grants.values()))}
+    queues = _ranks(grant.queue for grant in grants.values())
+    sources = _ranks(grant.source for grant in grants.values())
     return as_json(
         [
             {
                 "job_type": job_type,
-                "queue": ranks[grant.queue],
-                "source": grant.source,
+                "queue": queues[grant.queue],
+                "source": sources[grant.source],
                 "most": grant.limit,
                 "per_key": grant.per_key,
                 "after": cursors.get((job_type, None), START),
@@ -61,6 +62,10 @@ def grants_argument(grants: Mapping[int, Grant], cursors: Mapping[Range, int]) -
             for job_type, grant in grants.items()
         ]
     )
+
+
+def _ranks(names: Iterable[str]) -> dict[str, int]:
+    return {name: rank for rank, name in enumerate(dict.fromkeys(names))}
 
 
 def tenants_columns(job_type: int, limits: Mapping[str, int], cursors: Mapping[Range, int]) -> list[object]:

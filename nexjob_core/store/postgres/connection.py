@@ -14,7 +14,7 @@ from psycopg.pq import ConnStatus, ExecStatus, Format, TransactionStatus
 from psycopg.pq.abc import PGresult
 from psycopg_pool import ConnectionPool
 
-from nexjob_core.store.postgres.queries import FREQUENT, QUERIES, SEARCHES
+from nexjob_core.store.postgres.queries import QUERIES, Call
 from nexjob_core.store.postgres.silence import Wait
 
 T = TypeVar("T")
@@ -39,19 +39,19 @@ class Connection(Watched):
     """Its `application_name`, as a SQL literal."""
     pool: "ConnectionPool[Connection] | None" = None
     """The pool to give it back to, while it is in use."""
-    prepared: set[str] | None = None
-    """The names of its prepared statements, or None if it must have none."""
+    prepared: dict[bytes, bytes] | None = None
+    """Its prepared statements, each with its name, or None if it must have none."""
 
-    def call(self, name: str, arguments: Sequence[object]) -> list[Row]:
-        """Runs a statement of frequent.sql through libpq.
+    def call(self, call: Call) -> list[Row]:
+        """Runs a statement through libpq.
 
         Bytes go in binary form, and any other argument as text. psycopg's `execute` costs five times as much.
         It also gives up the GIL several times, and a busy handler may keep the GIL each time.
         """
-        blocking, send, request, size = self._request(name, arguments)
+        blocking, send, request, size = self._request(*call)
         return self._rows(self._run(blocking, send, *request, is_large=size > _SLOW_TO_SEND))
 
-    def calls(self, *calls: tuple[str, Sequence[object]]) -> list[list[Row]]:
+    def calls(self, *calls: Call) -> list[list[Row]]:
         """Runs several in one round trip and one transaction. An error skips those after it."""
         pgconn, requests = self.pgconn, [self._request(*call) for call in calls]
 
@@ -78,18 +78,20 @@ class Connection(Watched):
         result = self._run(self.pgconn.exec_, self.pgconn.send_query, statements)
         return [result.get_value(0, column) for column in range(result.nfields if result.ntuples else 0)]
 
-    def search(self, name: str, arguments: Sequence[object] | Mapping[str, object]) -> list[Row]:
-        """Runs a statement of search.sql."""
+    def search(
+        self, statement: bytes, arguments: Sequence[object] | Mapping[str, object] | None
+    ) -> list[Row]:
+        """Runs a statement that names our tables without their schema."""
         with self.pipeline():  # one transaction, even behind PgBouncer
             self.execute(QUERIES["before_search"])
-            return self.execute(SEARCHES[name], arguments, binary=True).fetchall()
+            return self.execute(statement, arguments, binary=True).fetchall()
 
     @cached_property
     def _loader(self) -> abc.Transformer:
         return adapt.Transformer(self.adapters)
 
     def _request(
-        self, name: str, arguments: Sequence[object]
+        self, statement: bytes, arguments: Sequence[object]
     ) -> tuple[Callable[..., PGresult], Callable[..., None], tuple[object, ...], int]:
         """libpq's functions to run a statement and to only send it, their arguments, and their size."""
         pgconn = self.pgconn
@@ -101,18 +103,13 @@ class Connection(Watched):
         ]
         size = sum(map(len, filter(None, values)))
         if self.prepared is None:
-            request = (FREQUENT[name], values, None, formats, Format.BINARY)
+            request = (statement, values, None, formats, Format.BINARY)
             return pgconn.exec_params, pgconn.send_query_params, request, size
-        statement = f"nexjob_{name}".encode()
-        if name not in self.prepared:
-            self._run(pgconn.prepare, pgconn.send_prepare, statement, FREQUENT[name])
-            self.prepared.add(name)
-        return (
-            pgconn.exec_prepared,
-            pgconn.send_query_prepared,
-            (statement, values, formats, Format.BINARY),
-            size,
-        )
+        if (name := self.prepared.get(statement)) is None:
+            name = b"nexjob_%d" % len(self.prepared)
+            self._run(pgconn.prepare, pgconn.send_prepare, name, statement)
+            self.prepared[statement] = name
+        return pgconn.exec_prepared, pgconn.send_query_prepared, (name, values, formats, Format.BINARY), size
 
     def _rows(self, result: PGresult) -> list[Row]:
         # PgBouncer may pass on other clients' notifications, and libpq would keep them all.

@@ -11,8 +11,6 @@ from nexjob_core.store.log_layout import Layout
 from nexjob_core.store.postgres.arguments import as_json, blobs, job_type_id, literal, log_id, texts, to_json
 from nexjob_core.store.values import NewJob
 
-NO_JOBS: list[object] = [None] * 28
-
 
 class NewJobs:
     """The jobs are sorted by log and shard, so that each segment gets consecutive ids."""
@@ -31,8 +29,8 @@ class NewJobs:
         self._segments = [(logs[job.app, job.name], shard, size) for job, shard, size, _ in layout.segments]
         self._segment_of = [number for number, each in enumerate(layout.segments, 1) for _ in each.positions]
 
-    def columns(self, follows: Sequence[int] = ()) -> list[object]:
-        """`follows` has the id of the job that emitted each, in the order given."""
+    def columns(self, follows: Sequence[int] = ()) -> tuple[list[object], bytes]:
+        """Gives the bodies too. `follows` has the id of the job that emitted each, in the order given."""
         jobs = [self._given[position] for position in self.order]
         kinds = [(job.app, job.queue, job.name) for job in jobs]
         job_types = {kind: job_type_id(*kind) for kind in set(kinds)}
@@ -43,6 +41,7 @@ class NewJobs:
         rows = jobs if len(self._segment_of) < len(jobs) else []
         bodies = [job.body or b"" for job in jobs]
         edges = [(at, parent) for at, job in enumerate(rows, 1) if job.parents for parent in set(job.parents)]
+        in_log: list[int | None] = [None] * len(self._segment_of)
         return [
             as_json(
                 [{"job_type": id, "app": a, "queue": q, "name": n} for (a, q, n), id in job_types.items()]
@@ -50,6 +49,7 @@ class NewJobs:
             as_json(self._names) if self._names else None,
             literal([job_types[kind] for kind in kinds]) or "{}",
             literal([job.order_hash for job in jobs]),
+            literal(in_log + [job.order_hash for job in rows[len(in_log) :]]),
             texts([None if job.binding is None else job.binding.encode() for job in rows]),
             literal([job.priority or None for job in rows]),
             literal([job.delay or None for job in rows]),
@@ -71,15 +71,14 @@ class NewJobs:
             literal([parent for _, parent in edges]),
             literal(self._segment_of + [None] * (len(jobs) - len(self._segment_of))),
             *(literal([segment[column] for segment in self._segments]) for column in range(3)),
-            b"".join(bodies),
-        ]
+        ], b"".join(bodies)
 
 
 def bare_job_columns(job: NewJob) -> list[object] | None:
     """The arguments of `nexjob_store.enqueue_one`, if they are all that the job has."""
     job_type = (job.app, job.queue, job.name)
     is_bare = job == NewJob(*job_type, job.body, job.envelope, priority=job.priority)
-    return [job_type_id(*job_type), *job_type, job.priority, job.envelope, job.body] if is_bare else None
+    return [[job_type_id(*job_type), *job_type], job.priority, job.envelope, job.body] if is_bare else None
 
 
 def _log_of(job: NewJob) -> dict[str, Any]:

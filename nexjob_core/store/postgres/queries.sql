@@ -1,23 +1,9 @@
--- name: retry
-select nexjob_store.retry(%s, %s::bigint[], %s)
+-- name: info
+select store_id, nexjob_store.epoch(nexjob_store.clock($1)), nexjob_store.epoch(pg_postmaster_start_time())
+from nexjob_store.meta
 
--- name: unblock
-select nexjob_store.unblock(%s, %s::bigint[], %s)
-
--- name: delete
-select * from nexjob_store.delete(%s, %s::bigint[], %s)
-
--- name: purge
-select * from nexjob_store.purge(%s, %s, %s, %s, %s, %s, %s)
-
--- name: prune_expired
-select nexjob_store.prune_expired(%s, %s, %s, %s)
-
--- name: busy_workers
-select * from nexjob_store.busy_workers(%s)
-
--- name: tenant_counts
-select * from nexjob_store.tenant_counts(%s, %s)
+-- name: notify
+select pg_notify('nexjob', app) from jsonb_array_elements_text($1) app
 
 -- name: body_sizes
 select id, octet_length(body) from nexjob_store.inputs where id = any (%s::bigint[]) and body is not null
@@ -25,7 +11,7 @@ select id, octet_length(body) from nexjob_store.inputs where id = any (%s::bigin
 -- name: has_other_keys
 select exists (
     select from nexjob_store.entries
-    where log = %s and shard = any (%s::integer[]) and worker is null
+    where log = %s and shard = any (%s::integer[]) and not is_leased
         and (order_hash is null or order_hash not in (select unnest(%s::bigint[])))
 )
 
@@ -42,7 +28,7 @@ with forgotten as (
 select count(*) from forgotten
 
 -- name: shared_values
-select key, value, version, date_part('epoch', nexjob_store.now(%(skew)s) - written_at)
+select key, value, version, date_part('epoch', nexjob_store.clock(%(skew)s) - written_at)
 from nexjob_store.shared_values
 where starts_with(key, %(prefix)s) and key >= %(first)s
 order by key limit %(limit)s
@@ -61,7 +47,7 @@ order by key
 
 -- name: owners
 select digest, job_id from nexjob_store.dedupe_keys
-where digest = any (%s::bytea[]) and (lapses_at <= nexjob_store.now(%s)) is not true
+where digest = any (%s::bytea[]) and (lapses_at <= nexjob_store.clock(%s)) is not true
 
 -- name: stage
 insert into nexjob_store.shared_values
@@ -70,7 +56,8 @@ from nexjob_store.meta where store_id = :store
 
 -- name: before_search
 -- The planner guesses far too many rows, and would spend a second on compiling a query of a millisecond.
-select set_config('jit', 'off', true), set_config('work_mem', '64MB', true)
+select set_config('jit', 'off', true), set_config('work_mem', '64MB', true),
+    set_config('search_path', 'nexjob_store, pg_temp', true)
 
 -- name: begin
 begin isolation level read committed
@@ -92,8 +79,11 @@ reset session authorization; reset role; reset all; set client_encoding = 'utf8'
 set constraints all immediate; {clean_up}; savepoint nexjob_result;
 select current_setting('transaction_isolation'), current_setting('transaction_read_only')
 
+-- name: end_session_locks
+select exists (select from pg_prepared_statements where from_sql), pg_advisory_unlock_all()
+
 -- name: roll_back
-rollback; {clean_up};
+rollback; {clean_up}; {end_session_locks}
 
 -- name: is_at_work
 -- A session that waits for its client has either only just answered, or is sending more than the client has read.

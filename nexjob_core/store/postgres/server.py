@@ -62,7 +62,7 @@ class Server:
         # Behind a pooler, the backend's id differs from the one we were given, and prepared statements may
         # break.
         if backend == connection.info.backend_pid:
-            connection.prepared = set()
+            connection.prepared = {}
         return connection
 
     def open_watched(self) -> Connection:

@@ -5,7 +5,6 @@ import sys
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
-from functools import partial
 from itertools import starmap
 from typing import TypeVar
 
@@ -30,7 +29,7 @@ from nexjob_core.store.postgres.connection import Connection, Row
 from nexjob_core.store.postgres.connections import Connections
 from nexjob_core.store.postgres.cursors import START, Cursors, Range, priority_and_place
 from nexjob_core.store.postgres.new_jobs import NewJobs, bare_job_columns
-from nexjob_core.store.postgres.queries import FREQUENT, INVARIANTS, QUERIES, SEARCHES
+from nexjob_core.store.postgres.queries import INVARIANTS, QUERIES, SEARCHES, Call, function_call
 from nexjob_core.store.postgres.server import Server
 from nexjob_core.store.postgres.transaction import PostgresTransaction
 from nexjob_core.store.postgres.wakeups import PostgresListener
@@ -90,7 +89,7 @@ class PostgresStore:
         self._cursors = Cursors()
         # A commit that notifies takes a server-wide lock, so notifications are sent apart from the jobs'
         # commits.
-        self._notifier = Notifier(lambda apps: self._rows("notify", [as_json(apps)]))
+        self._notifier = Notifier(lambda apps: self._send((QUERIES["notify"], [as_json(apps)])))
 
     @property
     def deadline(self) -> float:
@@ -110,19 +109,19 @@ class PostgresStore:
         return script and f"begin;\n\n{script}\ncommit;\n"
 
     def info(self) -> StoreInfo:
-        return StoreInfo(*self._rows("info", [self.clock.offset])[0])
+        return StoreInfo(*self._send((QUERIES["info"], [self.clock.offset]))[0])
 
     def enqueue(self, jobs: Sequence[NewJob], puts: Sequence[Put] = ()) -> list[int | Duplicate]:
         if len(jobs) == 1 and not puts and (bare := bare_job_columns(jobs[0])):
-            ((id,),) = self._rows("enqueue_one", [*bare, self.clock.offset])
+            ((id,),) = self._call("enqueue_one", *bare, self.clock.offset)
             self._admit(jobs)
             return [id]
         new_jobs = NewJobs(jobs)
         arguments = [*new_jobs.columns(), as_json(puts) if puts else None, self.clock.offset]
-        ((reply,),) = self._rows("enqueue", arguments)
+        ((stale_key, reply),) = self._call("enqueue", *arguments)
+        if stale_key is not None:
+            raise stale(stale_key)
         ids = msgspec.json.decode(reply)
-        if isinstance(ids, str):
-            raise stale(ids)
         self._admit(jobs)
         return [id if id > 0 else Duplicate(-id) for _, id in sorted(zip(new_jobs.order, ids, strict=True))]
 
@@ -134,12 +133,12 @@ class PostgresStore:
         limit: int,
         guards: Mapping[str, int] | None = None,
     ) -> list[Claim]:
-        return self._claim_granted(partial(self._rows, "claim"), app, worker, grants, limit, guards)
+        return self._claim_granted(self._send, app, worker, grants, limit, guards)
 
     def ready_tenants(
         self, app: str, queue: str, name: str, *, after: str | None, limit: int, most: int
     ) -> list[tuple[str, int]]:
-        ((page,),) = self._rows("ready_tenants", [job_type_id(app, queue, name), after, limit, most])
+        ((page,),) = self._call("ready_tenants", job_type_id(app, queue, name), after, limit, most)
         return _read_tenants(page)
 
     def claim_for_tenants(
@@ -151,8 +150,13 @@ class PostgresStore:
         guards: Mapping[str, int] | None = None,
     ) -> list[Claim]:
         job_type = job_type_id(app, grant.queue, grant.name)
-        ask = partial(tenants_columns, job_type, limits)
-        return self._claim(partial(self._rows, "claim_for_tenants"), ask, worker, {job_type: grant}, guards)
+        return self._claim(
+            self._send,
+            lambda at: [None, None, tenants_columns(job_type, limits, at)],
+            worker,
+            {job_type: grant},
+            guards,
+        )
 
     def transition(self, transitions: Sequence[Transition]) -> list[bool]:
         return self.record(transitions, (), (), (), {}).applied
@@ -169,11 +173,11 @@ class PostgresStore:
         write = Write(transitions, lost={transition.claim_token for transition in transitions})
         writing, refused = write.call(self.clock.offset), None
 
-        def send(claiming: Sequence[object]) -> list[Row]:
+        def send(claiming: Call) -> list[Row]:
             nonlocal refused
             if refused is not None:
-                return self._rows("claim", claiming)
-            (written,), rows = self._retrying(lambda each: each.calls(writing, ("claim", claiming)))
+                return self._send(claiming)
+            (written,), rows = self._retrying(lambda each: each.calls(writing, claiming))
             refused = self._on_written(write, written)
             return rows
 
@@ -188,7 +192,7 @@ class PostgresStore:
     def look(self, app: str) -> list[Supply]:
         return [
             Supply(queue, name, log, binding, *priority_and_place(first or 0), has_tenant)
-            for queue, name, log, binding, first, has_tenant in self._rows("look", [app])
+            for queue, name, log, binding, first, has_tenant in self._call("look", app)
         ]
 
     def lease(
@@ -197,7 +201,7 @@ class PostgresStore:
         tokens = literal([last.claim_token if last else None for last in shards.values()])
         afters = literal([last.first_id if last else None for last in shards.values()])
         asked = [log, worker, new_version(), literal(list(shards)), tokens, afters, most, take_over]
-        ((leased,),) = self._rows("lease", [*asked, LAPSE, self.clock.offset])
+        ((leased,),) = self._call("lease", *asked, LAPSE, self.clock.offset)
         return None if leased is None else _read_leased(leased)
 
     def has_other_keys(self, log: int, shards: Collection[int], keys: Collection[int]) -> bool:
@@ -214,7 +218,7 @@ class PostgresStore:
         lost: set[int] = set()
         while True:
             write = Write(transitions, to_start, to_spill, lost)
-            written, *started = self._rows(*write.call(self.clock.offset, guards, watched))
+            written, *started = self._send(write.call(self.clock.offset, guards, watched))
             newly_lost, stale_guard, _, _, _, freed, started_at, *_ = written
             if newly_lost is None:
                 break
@@ -226,9 +230,7 @@ class PostgresStore:
 
     def verify(self) -> list[str]:
         with self._borrow() as connection:
-            found = [
-                connection.execute(f"{query} limit 5".encode()).fetchall() for query in INVARIANTS.values()
-            ]
+            found = [connection.search(query + b" limit 5", None) for query in INVARIANTS.values()]
         return [problem for offenders in found for problem in broken_invariant(offenders)]
 
     def oldest_snapshot(self) -> Snapshot | None:
@@ -246,20 +248,20 @@ class PostgresStore:
         return list(starmap(SharedValue, self._rows("staged", arguments)))
 
     def retry(self, app: str, ids: Sequence[int]) -> list[int]:
-        ((retried,),) = self._rows("retry", [app, list(ids), self.clock.offset])
+        ((retried,),) = self._call("retry", app, literal(ids), self.clock.offset)
         self._cursors.step_back(START)
         return list(retried)
 
     def unblock(self, app: str, ids: Sequence[int]) -> int:
-        ((unblocked,),) = self._rows("unblock", [app, list(ids), self.clock.offset])
+        ((unblocked,),) = self._call("unblock", app, literal(ids), self.clock.offset)
         self._cursors.step_back(START)
         return int(unblocked)
 
     def save(self, progress: Sequence[Progress]) -> None:
-        self._rows("save", progress_columns(progress))
+        self._call("save", *progress_columns(progress))
 
     def delete(self, app: str, ids: Sequence[int]) -> int:
-        ((deleted, child_apps),) = self._rows("delete", [app, list(ids), self.clock.offset])
+        ((deleted, child_apps),) = self._call("delete", app, literal(ids), self.clock.offset)
         self._cursors.step_back(START)
         self._notify_all(child_apps)
         return int(deleted)
@@ -267,13 +269,13 @@ class PostgresStore:
     def purge(self, app: str, expiry: Expiry, limit: int, resume: int | None = None) -> Purged:
         kind = [job_type_id(app, expiry.queue, expiry.name), str(expiry.state), expiry.from_broker]
         bounds = [expiry.finished_before, resume or 0, limit, purge_reach(limit)]
-        return Purged(*self._rows("purge", kind + bounds)[0])
+        return Purged(*self._call("purge", *kind, *bounds)[0])
 
     def prune_expired(self, app: str, minutes_before: float, limit: int) -> int:
-        return int(self._rows("prune_expired", [app, minutes_before, limit, self.clock.offset])[0][0])
+        return int(self._call("prune_expired", app, minutes_before, limit, self.clock.offset)[0][0])
 
     def promote(self, app: str, limit: int) -> Promoted:
-        ((count, next_in, unrunnable),) = self._rows("promote", [app, limit, self.clock.offset])
+        ((count, next_in, unrunnable),) = self._call("promote", app, limit, self.clock.offset)
         if count:
             self._cursors.step_back(START)
         return Promoted(count, next_in, msgspec.json.decode(unrunnable or "[]", type=tuple[Unrunnable, ...]))
@@ -282,7 +284,7 @@ class PostgresStore:
         return sorted({Ready(supply.queue, supply.name, supply.has_tenant) for supply in self.look(app)})
 
     def busy_workers(self, app: str) -> list[str]:
-        return [worker for (worker,) in self._rows("busy_workers", [app])]
+        return [worker for (worker,) in self._call("busy_workers", app)]
 
     def in_flight(self, app: str, worker: str, *, skip_locked: bool = False) -> list[JobRow]:
         rows = self._rows(
@@ -305,7 +307,7 @@ class PostgresStore:
         return list(starmap(SharedValue, self._rows("shared_values", arguments)))
 
     def put(self, puts: Sequence[Put]) -> None:
-        ((stale_key,),) = self._rows("put", [as_json(puts), self.clock.offset])
+        ((stale_key,),) = self._call("put", as_json(puts), self.clock.offset)
         if stale_key is not None:
             raise stale(stale_key)
 
@@ -335,7 +337,7 @@ class PostgresStore:
         return [JobCount(queue, name, State(state), *rest) for queue, name, state, *rest in rows]
 
     def tenant_counts(self, app: str, limit: int) -> list[TenantCount]:
-        return list(starmap(TenantCount, self._rows("tenant_counts", [app, limit])))
+        return list(starmap(TenantCount, self._call("tenant_counts", app, limit)))
 
     def blocked(self, app: str, limit: int) -> list[Blocked]:
         return list(starmap(Blocked, self._rows("blocked", search.arguments(Where(app=app), limit=limit))))
@@ -361,7 +363,7 @@ class PostgresStore:
 
     def _claim_granted(
         self,
-        send: Callable[[Sequence[object]], list[Row]],
+        send: Callable[[Call], list[Row]],
         app: str,
         worker: str,
         grants: Sequence[Grant],
@@ -369,11 +371,13 @@ class PostgresStore:
         guards: Mapping[str, int] | None,
     ) -> list[Claim]:
         by_type = {job_type_id(app, grant.queue, grant.name): grant for grant in grants}
-        return self._claim(send, lambda at: [grants_argument(by_type, at), limit], worker, by_type, guards)
+        return self._claim(
+            send, lambda at: [grants_argument(by_type, at), limit, None], worker, by_type, guards
+        )
 
     def _claim(
         self,
-        send: Callable[[Sequence[object]], list[Row]],
+        send: Callable[[Call], list[Row]],
         ask: Callable[[dict[Range, int]], list[object]],
         worker: str,
         by_type: Mapping[int, Grant],
@@ -384,7 +388,7 @@ class PostgresStore:
         bounds = [byte_bound(by_type.values()), as_json(dict(guards)) if guards else None, self.clock.offset]
 
         def take(cursors: dict[Range, int]) -> list[Row]:
-            rows = send([worker, token, *ask(cursors), *bounds])
+            rows = send(function_call("claim", worker, token, *ask(cursors), *bounds))
             if rows and rows[0][0] is None:
                 raise stale(rows[0][5])
             return rows
@@ -426,12 +430,16 @@ class PostgresStore:
                 return self._reserved.using(self._reserved.take())
         return self._connections.using(self._connections.take())
 
+    def _call(self, function: str, *arguments: object) -> list[Row]:
+        return self._send(function_call(function, *arguments))
+
+    def _send(self, call: Call) -> list[Row]:
+        return self._retrying(lambda connection: connection.call(call))
+
     def _rows(self, query: str, arguments: Sequence[object] | Mapping[str, object]) -> list[Row]:
         def run(connection: Connection) -> list[Row]:
-            if query in FREQUENT:
-                return connection.call(query, list(arguments))
             if query in SEARCHES:
-                return connection.search(query, arguments)
+                return connection.search(SEARCHES[query], arguments)
             return connection.execute(QUERIES[query], arguments, binary=True).fetchall()
 
         return self._retrying(run)

@@ -15,7 +15,7 @@ from nexjob_core.store.clock import Clock
 from nexjob_core.store.postgres.connection import Row, Watched
 from nexjob_core.store.postgres.connections import Connections
 from nexjob_core.store.postgres.errors import translated_errors
-from nexjob_core.store.postgres.queries import FREQUENT, QUERIES
+from nexjob_core.store.postgres.queries import QUERIES
 from nexjob_core.store.postgres.server import Server
 from nexjob_core.store.postgres.silence import Wait
 from nexjob_core.store.postgres.writes import Write
@@ -142,9 +142,7 @@ class PostgresTransaction:
         try:
             with suppress(psycopg.Error):
                 if connection.pgconn.transaction_status != TransactionStatus.ACTIVE:
-                    has_prepared, _ = connection.script(
-                        self._named("roll_back") + FREQUENT["end_session_locks"]
-                    )
+                    has_prepared, _ = connection.script(self._named("roll_back"))
                     is_clean = has_prepared == b"f"
         finally:
             self._give_back(is_clean=is_clean)
@@ -188,8 +186,8 @@ class PostgresTransaction:
             try:
                 (written,), _, ((has_prepared, _),) = connection.calls(
                     write.call(self._clock.offset, is_jobs_own=True),
-                    ("commit", ()),
-                    ("end_session_locks", ()),
+                    (b"commit", ()),
+                    (QUERIES["end_session_locks"], ()),
                 )
             except (SerializationFailure, DeadlockDetected):
                 if connection.pgconn.transaction_status != TransactionStatus.INERROR:

@@ -6,7 +6,8 @@ from operator import attrgetter
 
 from nexjob_core.store.log_protocol import SEGMENT_SIZE, Entry, stays_in_log
 from nexjob_core.store.postgres.arguments import as_json, blobs, literal, masks, texts, to_json
-from nexjob_core.store.postgres.new_jobs import NO_JOBS, NewJobs
+from nexjob_core.store.postgres.new_jobs import NewJobs
+from nexjob_core.store.postgres.queries import Call, function_call
 from nexjob_core.store.values import Keep, NewJob, Origin, State, Transition
 
 _FIRST_BIT = 1 << (SEGMENT_SIZE - 1)
@@ -57,27 +58,29 @@ class Write:
         watched: Collection[int] = (),
         *,
         is_jobs_own: bool = False,
-    ) -> tuple[str, list[object]]:
-        """The statement's name, and its arguments."""
-        changes, everything = self._log_changes(), Keep.ALL
-        last = [as_json(guards) if guards else None, literal(list(watched)), skew]
-        discarding = [each for each in self._transitions if each.keep is not everything]
-        if not (self._of_rows or self.follow_ups or discarding or is_jobs_own):
-            return "write_log", changes + last
-        follow_ups = NO_JOBS
+    ) -> Call:
+        follow_ups, bodies, everything = None, None, Keep.ALL
         if self.follow_ups:
             # Appending locks a log until the commit, and jobs that commit one by one would queue for that.
             new_jobs = NewJobs(self.follow_ups, to_log=not is_jobs_own or len(self._transitions) > 1)
-            follow_ups = new_jobs.columns([each.id for each in self._emitters for _ in each.follow_ups])
-        arguments = [
-            *changes,
-            *_transition_columns(self._of_rows),
-            *follow_ups,
-            *_discard_columns(discarding),
-        ]
-        return "write_or_raise" if is_jobs_own else "write", arguments + last
+            follow_ups, bodies = new_jobs.columns(
+                [each.id for each in self._emitters for _ in each.follow_ups]
+            )
+        discarding = [each for each in self._transitions if each.keep is not everything]
+        return function_call(
+            "write",
+            self._log_changes(),
+            _transition_columns(self._of_rows) if self._of_rows else None,
+            follow_ups,
+            bodies,
+            _discard_columns(discarding) if discarding else None,
+            is_jobs_own,
+            as_json(guards) if guards else None,
+            literal(list(watched)),
+            skew,
+        )
 
-    def _log_changes(self) -> list[object]:
+    def _log_changes(self) -> list[object] | None:
         """The fields of a `nexjob_store.log_changes`."""
         claim_tokens = self._claim_tokens
         succeeded: defaultdict[int, int] = defaultdict(int)
@@ -95,7 +98,7 @@ class Write:
             claim_tokens[first_id] = segment.claim_token
             starting[first_id] |= _FIRST_BIT >> (id - first_id)
         if not (first_ids := sorted(claim_tokens)):
-            return [None] * 10
+            return None
         return [
             literal(first_ids),
             literal([claim_tokens[first_id] for first_id in first_ids]),
@@ -112,6 +115,7 @@ class Write:
 
 def _transition_columns(transitions: list[Transition]) -> list[object]:
     """The fields of a `nexjob_store.transitions`."""
+    unclaimed = [each for each in transitions if each.claim_token == 0]
     return [
         literal([each.id for each in transitions]),
         literal([each.claim_token for each in transitions]),
@@ -120,8 +124,13 @@ def _transition_columns(transitions: list[Transition]) -> list[object]:
         literal([each.delay or None for each in transitions]),
         texts([None if each.report is None else to_json(each.report) for each in transitions]),
         blobs([each.progress for each in transitions]),
-        literal([True if each.hold and each.to == State.FAILED else None for each in transitions]),
+        literal([True if _holds(each) else None for each in transitions]),
+        literal([each.id for each in unclaimed if each.to != State.ENQUEUED and not _holds(each)]),
     ]
+
+
+def _holds(transition: Transition) -> bool:
+    return transition.hold and transition.to == State.FAILED
 
 
 def _discard_columns(transitions: list[Transition]) -> list[object]:

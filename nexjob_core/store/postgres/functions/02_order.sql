@@ -1,101 +1,71 @@
 -- The order of rows. A key that has rows also has one in `order_keys`, which whoever adds to it locks first.
 
+-- Locks the rows of these jobs, if they are unfinished. One that is replaced meanwhile is missed, so it looks again.
+create or replace function lock_jobs(ids bigint[], out locked tid[]) language plpgsql strict as $$
+begin
+    perform make_rows(ids, null);
+    loop
+        locked := array(select ctid from live where id = any (ids) order by id for update);
+        exit when locked = array(select ctid from live where id = any (ids) order by id);
+    end loop;
+end $$;
+
 -- Locks the keys, and returns those that it had to open. The caller gives each a head, or closes it.
-create or replace function nexjob_store.lock_keys(wanted bigint[]) returns bigint[] language plpgsql as $$
-declare
-    opened bigint[];
+create or replace function lock_keys(wanted bigint[], out opened bigint[]) language plpgsql strict as $$
 begin
     with made as (
-        insert into nexjob_store.order_keys
-        select distinct order_hash from unnest(wanted) order_hash where order_hash is not null order by order_hash
+        insert into order_keys select distinct key from unnest(wanted) key where key is not null order by key
         on conflict (order_hash) do update set order_hash = excluded.order_hash where false  -- locks without writing
         returning order_hash
     )
-    select coalesce(array_agg(order_hash), '{}') into opened from made;
-    return opened;
+    select array_agg(order_hash) into opened from made;
 end $$;
 
 -- Of the jobs, those that come first in a key that was just opened. An opened key with none is closed.
-create or replace function nexjob_store.heads(ids bigint[], order_hashes bigint[], opened bigint[])
-returns bigint[] language plpgsql as $$
-declare
-    heads bigint[];
-    headed bigint[];
+create or replace function heads(ids bigint[], keys bigint[], opened bigint[], out heads bigint[])
+language plpgsql strict as $$
 begin
-    select array_agg(id), array_agg(order_hash) into heads, headed
-    from (
-        select order_hash, min(id) as id from (select unnest(ids) as id, unnest(order_hashes) as order_hash) job
-        where id > 0 and (order_hash in (select unnest(opened))) is true
-        group by order_hash
-    ) head;
-    if cardinality(opened) > coalesce(cardinality(headed), 0) then
-        delete from nexjob_store.order_keys
-        where order_hash = any (array(select unnest(opened) except select unnest(headed)));
-    end if;
-    return heads;
+    with head as (
+        select key, min(id) as id from (select unnest(ids), unnest(keys)) job (id, key)
+        where id > 0 and (key in (select unnest(opened))) is true group by key
+    ), closed as (
+        delete from order_keys where order_hash = any (array(select unnest(opened) except select key from head))
+    )
+    select array_agg(id) into heads from head;
 end $$;
 
--- The key's next row. It is inlined where it is used.
--- It needs no lock on the key: places rise in the order of commit, so the first that shows is the first.
-create or replace function nexjob_store.successor(of_key bigint, after bigint) returns table (tid tid)
-language sql stable as $$
+-- The key's next row. It needs no lock on the key: places rise in the order of commit, so the first to show is first.
+create or replace function successor(key bigint, after bigint) returns table (tid tid) language sql stable as $$
     -- Near places first: even to find one entry, a scan reads all in its range that share the page.
-    (
-        select ctid from nexjob_store.live
-        where parked and order_hash = of_key and place > after and place <= after + 4096
-        order by place limit 1
-    )
+    (select ctid from live where parked and order_hash = key and place > after and place <= after + 4096
+        order by place limit 1)
     union all
-    (select ctid from nexjob_store.live where parked and order_hash = of_key and place > after order by place limit 1)
+    (select ctid from live where parked and order_hash = key and place > after order by place limit 1)
     limit 1
 $$;
 
--- Makes each key's next row its head. Returns the keys that got none, and the lowest claim order of the new heads.
-create or replace function nexjob_store.advance(
-    inout vacant nexjob_store.vacancy[], skew double precision, out first_order bigint
-) language plpgsql as $$
+-- Makes each key's next row its head. Returns the keys that got none, and lowers `first_order` to that of the heads.
+create or replace function advance(inout vacant vacancy[], inout first_order bigint, skew float8) language plpgsql as $$
 declare
-    advanced bigint[];
-    now timestamptz := nexjob_store.now(skew);  -- only now, or a job that has just been stored would not be due yet
+    now timestamptz := clock(skew);  -- only now, or a job that has just been stored would not be due yet
 begin
-    with heads as (
-        update nexjob_store.live
-        set parked = false,
-            state = case
-                when state >= 'processing' then state
-                else nexjob_store.unclaimed_state(awaits is not null, run_at, now)
-            end
-        where ctid = any (array(select tid from unnest(vacant), nexjob_store.successor(order_hash, place)))
+    with head as (
+        update live set parked = false,
+            state = case when state < 'processing' then unclaimed_state(awaits is not null, run_at, now) else state end
+        where ctid = any (array(select tid from unnest(vacant), successor(order_hash, place)))
         returning order_hash, claim_order
     )
-    select array_agg(order_hash), min(claim_order) into advanced, first_order from heads;
-    if cardinality(advanced) = cardinality(vacant) then
-        vacant := null;
-    elsif advanced is not null then
-        vacant := array(select each from unnest(vacant) each where order_hash not in (select unnest(advanced)));
-    end if;
+    select (select array_agg(each) from unnest(vacant) each where order_hash not in (select order_hash from head)),
+        least(first_order, min(claim_order))
+    into vacant, first_order from head;
 end $$;
 
--- For keys that are locked, so that nothing can be added to them: closes each, or gives it its next head.
-create or replace function nexjob_store.close_or_advance(vacant nexjob_store.vacancy[], skew double precision)
-returns bigint language plpgsql as $$
-declare
-    first_order bigint;
-    step record;
+-- For keys that are locked, so that nothing can be added to them: gives each its next head, or closes it.
+create or replace function advance_or_close(vacant vacancy[], skew float8, out first_order bigint)
+language plpgsql strict as $$
 begin
-    while vacant is not null loop
-        with seen as materialized (
-            select each, order_hash, exists (select from nexjob_store.successor(order_hash, place)) as has_more
-            from unnest(vacant) each
-        ), closed as (
-            delete from nexjob_store.order_keys
-            where order_hash = any (array(select order_hash from seen where not has_more))
-        )
-        select array_agg(each) into vacant from seen where has_more;
-        exit when vacant is null;
-        step := nexjob_store.advance(vacant, skew);
-        vacant := step.vacant;
-        first_order := least(first_order, step.first_order);
+    while exists (select from unnest(vacant), successor(order_hash, place)) loop
+        select * into vacant, first_order from advance(vacant, first_order, skew);
     end loop;
-    return first_order;
+    delete from order_keys where order_hash = any (array(select order_hash from unnest(vacant)));
 end $$;

@@ -1,5 +1,6 @@
--- The live table swings between empty and huge faster than its statistics follow, so these functions may
--- use nothing but indexes, and plan once. Set here and not for the session, it holds behind PgBouncer too.
+-- The live table swings between empty and huge faster than its statistics follow, so the functions that the store
+-- calls may use nothing but indexes, and plan once. Set here and not for the session, it holds behind PgBouncer too.
+-- `pg_temp` comes last, or a handler's temporary table could hide one of ours.
 do $$
 declare
     name text;
@@ -9,11 +10,9 @@ begin
         retry, unblock, delete, purge, prune_expired
     }'::text[] loop
         execute format($alter$
-            alter function nexjob_store.%I
-            set enable_seqscan = off set enable_bitmapscan = off
-            set enable_hashjoin = off set enable_mergejoin = off
-            set jit = off set plan_cache_mode = force_generic_plan
-            set work_mem = '64MB' set lock_timeout = '10s'
+            alter function %I set search_path = nexjob_store, pg_temp
+            set enable_seqscan = off set enable_bitmapscan = off set enable_hashjoin = off set enable_mergejoin = off
+            set jit = off set plan_cache_mode = force_generic_plan set work_mem = '64MB' set lock_timeout = '10s'
         $alter$, name);
     end loop;
 end $$;
