@@ -110,6 +110,10 @@ class PostgresServer(Server, Databases):
         """Ends every backend with no checkpoint, so that the next start recovers from the log."""
         self._shut_down("immediate")
 
+    def client(self, name, *arguments, input=""):
+        """Runs one of PostgreSQL's own programs, such as psql."""
+        return run([self._programs / name, *arguments], input=input.encode())
+
     def refuse_writes(self):
         """It stays up, and returns once no transaction that could still write is open."""
         self.execute("alter system set default_transaction_read_only = on")

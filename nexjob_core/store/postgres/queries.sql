@@ -1,3 +1,5 @@
+-- A statement with `$1` goes straight to libpq, one with `%s` through psycopg, and `stage` through the user's driver.
+
 -- name: info
 select store_id, nexjob_store.epoch(nexjob_store.clock($1)), nexjob_store.epoch(pg_postmaster_start_time())
 from nexjob_store.meta
@@ -120,6 +122,13 @@ from nexjob_store.meta, obj_description('nexjob_store.meta'::regclass, 'pg_class
 do $$ begin
     execute format('comment on table nexjob_store.meta is %L', '<checksum> ' || {installed_functions});
 end $$;
+
+-- name: enter_schema
+-- Not `set local`, which would do nothing if the script were run outside a transaction.
+select set_config('nexjob.search_path', current_setting('search_path'), false); set search_path = nexjob_store, pg_temp;
+
+-- name: leave_schema
+select set_config('search_path', current_setting('nexjob.search_path'), false);
 
 -- name: lock_schema
 set local idle_in_transaction_session_timeout = '30s';

@@ -29,7 +29,8 @@ def migration_script(connection: Connection, *, apply: bool = True) -> str:
         raise OutdatedSchema("The store's functions are not those of this release. Run: nexjob migrate")
     stamps = [f"update nexjob_store.meta set version = {m.version}, oldest = {m.oldest};" for m in missing]
     stamps.append(QUERIES["stamp_functions"].decode().replace("<checksum>", checksum))
-    return "\n".join([*(migration.sql for migration in missing), functions, *stamps, ""])
+    enter, leave = QUERIES["enter_schema"].decode(), QUERIES["leave_schema"].decode()
+    return "\n".join([enter, *(migration.sql for migration in missing), functions, *stamps, leave, ""])
 
 
 def migrate(connection: Connection, *, apply: bool) -> None:

@@ -3,12 +3,11 @@
 -- counters; and sorted within each. The rare race that this leaves raises serialization_failure or a deadlock,
 -- and the call is made again.
 --
--- A short function in SQL is inlined where it is used. An empty batch is null, so a `strict` function skips it.
+-- A function in SQL that returns rows is inlined if it is called in `from`. Elsewhere it is planned at each call.
+-- A `strict` function is skipped if it is given null, which is how an empty array usually comes.
 -- Rows are often found by index and then changed by `ctid`, which spares a second descent and admits no bad plan.
 -- `is true`, `limit 1` and `offset 0` keep the planner from choosing a join or an index that reads other jobs.
 -- Frequent statements unnest their arrays in a select list, which is quicker than doing so in `from`.
-
-set local search_path = nexjob_store, pg_temp;
 
 create or replace function clock(skew float8) returns timestamptz
 language sql as $$ select clock_timestamp() + skew * interval '1 second' $$;
@@ -66,8 +65,9 @@ declare
 begin
     perform commit_durably();
     for put in
-        select key, decode(value, 'base64') as value, expected, version, rank() over (order by key collate "C")
-        from jsonb_to_recordset(puts) as item (key text, value text, expected bigint, version bigint) order by rank
+        select key, decode(value, 'base64') as value, expected, version,
+            row_number() over (order by key collate "C") as nth
+        from jsonb_to_recordset(puts) as item (key text, value text, expected bigint, version bigint) order by nth
     loop
         if put.value is null and put.expected = 0 then
             perform where not exists (select from shared_values where key = put.key);
@@ -81,7 +81,7 @@ begin
             do update set value = put.value, version = put.version, written_at = now where put.expected is null;
         end if;
         continue when found or put.expected is null;
-        if put.rank > 1 then
+        if put.nth > 1 then
             raise 'The shared value % has changed.', put.key using errcode = 'NJ001';
         end if;
         return put.key;

@@ -41,9 +41,14 @@ end $$;
 -- as rows. It takes all the shards at once, so that it can lock their segments in the order in which a worker does.
 create or replace function revoke(of_logs bigint[], shards integer[]) returns void language plpgsql strict as $$
 declare
+    -- The leased segments are a shard's first.
     first_ids bigint[] := array(
-        select first_id from segments
-        where worker is not null and ((log, shard) in (select unnest(of_logs), unnest(shards))) is true
+        select first_id from (select distinct unnest(of_logs), unnest(shards)) each (of_log, of_shard), lateral (
+            select first_id from segments where log = of_log and shard = of_shard and first_id < coalesce((
+                select first_id from segments where log = of_log and shard = of_shard and worker is null
+                order by first_id limit 1
+            ), 1::bigint << 62) offset 0
+        ) segment
     );
 begin
     perform from segments where first_id = any (first_ids) order by first_id for update;

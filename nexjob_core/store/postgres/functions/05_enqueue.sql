@@ -97,6 +97,7 @@ begin
 end $$;
 
 -- The same with less work, for what most direct enqueues are: one job that has only its arguments, and is due now.
+-- It reads no table, so of the settings in 13_settings.sql it needs only the search path.
 create or replace function enqueue_one(its job_types, priority integer, envelope bytea, body bytea, skew float8)
 returns bigint language plpgsql set search_path = nexjob_store, pg_temp as $$
 declare

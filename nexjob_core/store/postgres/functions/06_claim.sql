@@ -26,12 +26,12 @@ declare
                 job_type = head.job_type and state = 'waiting' and run_at <= now and awaits is null and tenant is null
             ) over (order by place rows unbounded preceding) as is_unbroken
             from live where parked and order_hash = head.order_hash and place > head.place
-            order by place limit its.per_key - 1
+            order by place limit least(its.per_key - 1, room)
         ) job
         where is_unbroken limit least(room, its.most - cardinality(own))
     );
 begin
-    -- A hole among them would break the order, so they are taken all or none.
+    -- A hole among them would break the order, so if any is locked, this claim takes the heads alone.
     perform where behind <@ array(select ctid from live where ctid = any (behind) for update skip locked);
     return case when found then behind end;
 end $$;
@@ -44,7 +44,9 @@ declare
     its job_grant;
 begin
     taken := '{}';
-    foreach its in array case when cardinality(grants) = 1 then grants else array(select share(grants, room)) end loop
+    foreach its in array case when cardinality(grants) = 1 then grants
+        else array(select each from share(grants, room) each) end
+    loop
         taken := taken || array(
             select ctid from live
             where state = 'enqueued' and tenant is null and job_type = its.job_type and claim_order >= its.after

@@ -78,14 +78,14 @@ language sql as $$
         union all select job_type, tenant from live where state = 'enqueued'
         union all select job_type, tenant from live where state = 'processing'
         union all
-        select (select job_type from logs where log = segments.log), tenant from segments, entries_in(segments)
-        where tenants is not null
+        select job_type, tenant from segments join logs using (log), unnest(tenants) with ordinality each (tenant, nth)
+        where tenants is not null and get_bit(unstarted | started, nth::integer - 1) = 1
     ) job
     where tenant is not null and job_type = any (array(select job_types_of(of_app)))
     group by tenant order by count(*) desc, tenant limit most
 $$;
 
--- One statement, or a job that is spilled meanwhile would be found neither as a row nor as an entry.
+-- The jobs that are being processed. It is one statement, or a job that is spilled meanwhile would be missed.
 create or replace function claimed(of_app text) returns table (id bigint, worker text) language sql stable as $$
     select id, worker from (
         select id, worker, job_type from live where state = 'processing'
@@ -102,7 +102,7 @@ language sql as $$ select distinct worker from claimed(of_app) $$;
 create or replace function in_flight(of_app text, of_worker text, skip_locked boolean) returns setof bigint
 language sql as $$
     select id from claimed(of_app) job where worker = of_worker and (
-        not skip_locked or (select true from live where id = job.id) is null
+        not skip_locked or (select true from live where id = job.id) is null  -- an entry has no row to lock
         or (select true from live where id = job.id for update skip locked)
     )
 $$;

@@ -1,6 +1,6 @@
 -- The live table swings between empty and huge faster than its statistics follow, so the functions that the store
--- calls may use nothing but indexes, and plan once. Set here and not for the session, it holds behind PgBouncer too.
--- `pg_temp` comes last, or a handler's temporary table could hide one of ours.
+-- calls may use nothing but indexes, and keep their plans. Set here and not for the session, it holds behind PgBouncer
+-- too. `pg_temp` comes last, or a handler's temporary table could hide one of ours.
 do $$
 declare
     name text;

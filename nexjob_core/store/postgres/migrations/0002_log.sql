@@ -1,7 +1,5 @@
 -- oldest: 2
 
-set local search_path = nexjob_store, pg_temp;
-
 -- A process of format 1 could not record the job that it is running, which would then run twice.
 -- The tables are locked together, and let go between tries, so that no other transaction deadlocks with this one.
 do $$
@@ -192,8 +190,9 @@ create view entries as select entry.* from segments, entries_in(segments) entry;
 
 create function entries_of(ids bigint[]) returns setof log_entry stable begin atomic
     select entry.* from (select distinct unnest(ids) as id) wanted cross join lateral (
-        select segments as its from segments where first_id <= id and first_id > id - 128 order by first_id desc limit 1
-    ) segment, entry_at(its, (wanted.id - (its).first_id)::integer) entry;
+        select entry.* from segments its left join entry_at(its, (wanted.id - its.first_id)::integer) entry on true
+        where its.first_id <= wanted.id and its.first_id > wanted.id - 128 order by its.first_id desc limit 1
+    ) entry where entry.id is not null;
 end;
 
 -- A key's first entry. It must follow the index, so that it can stop at the first segment that has one.
@@ -239,6 +238,7 @@ left join inputs on inputs.id = job.id;
 
 -- The functions' batches: an array a column, which is null if all its items would be.
 -- `segment` numbers the segment that a job is to be an entry of, and so is an index into the three arrays after it.
+-- `key_of_row` is the order hash of a job that has no segment.
 -- The bodies come apart from this and end to end, since the server would copy an array of them several times.
 -- `child` and `parent` have an item for each dependency, and `child` is the job's position in the batch.
 create type new_jobs as (
