@@ -8,7 +8,6 @@ import math
 import time
 from collections.abc import Mapping
 from functools import partial
-from itertools import starmap
 from typing import cast
 
 from nexjob_core.errors import Conflict
@@ -16,8 +15,8 @@ from nexjob_core.fleet.heartbeat import Membership
 from nexjob_core.fleet.values import WorkerState
 from nexjob_core.jobs.declarations import Declarations
 from nexjob_core.policies.settings import AppSettings
-from nexjob_core.store import Claim, Grant, State, Store, Transition
-from nexjob_core.store.log_protocol import LogStore, stays_in_log
+from nexjob_core.store import Claim, Grant, State, Store
+from nexjob_core.store.log_protocol import LogStore
 from nexjob_core.support.loop import Loop
 from nexjob_core.worker.admission import Admission
 from nexjob_core.worker.batches import Batches
@@ -28,7 +27,6 @@ from nexjob_core.worker.log_feed import LogFeed
 from nexjob_core.worker.pace import MOST_AHEAD, MOST_BYTES, Paces
 from nexjob_core.worker.results import LINGER, Result, Results
 from nexjob_core.worker.room import Room, allowances, room_for
-from nexjob_core.worker.run import Run
 from nexjob_core.worker.tenants import Tenants
 
 POLL = 1.0
@@ -267,7 +265,7 @@ class Dispatcher:
         claims = self._exchange(demand, with_results=may_write)
         of_tenants = [claim for claim in claims if claim.tenant is not None]
         plain = [claim for claim in claims if claim.tenant is None] if of_tenants else claims
-        if self.in_flight.take(plain, room.slots, ahead, has_rows_ahead=rows_ahead):
+        if plain and self.in_flight.take(plain, room.slots, ahead, has_rows_ahead=rows_ahead):
             self._rows_may_wait_from = time.monotonic() + POLL
         if of_tenants:
             self.in_flight.take(of_tenants, room.slots, room.ahead, has_rows_ahead=False)
@@ -359,7 +357,8 @@ class Dispatcher:
             self._has_news = True
         if own_work or self.admission.has_limiters:
             self._next_claim = 0
-        if any(starmap(_may_free_a_tenants_row, results)):
+        # A tenant's job that has succeeded as an entry has no row behind it, and frees no permit.
+        if any(each.origin is None or run.claim.tenant is None for run, each in results):
             self._tenants.expect()
         if shared_work or (own_work and self._stopping):
             self._store.notify(self._settings.app)
@@ -390,8 +389,3 @@ class Dispatcher:
         self._next_reconcile = 0
         self._check_in_flight()
         self.admission.settle()
-
-
-def _may_free_a_tenants_row(run: Run, transition: Transition) -> bool:
-    """A tenant's job that succeeds as an entry has no row behind it, and frees no permit."""
-    return run.claim.tenant is None or transition.origin is None or not stays_in_log(transition)

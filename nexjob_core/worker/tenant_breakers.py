@@ -54,8 +54,10 @@ class TenantBreakers(TenantLimiter):
         return granted
 
     def book(self, wanted: Mapping[str, int]) -> dict[str, int]:
-        limited = self._limiting(wanted)
-        return {tenant: count for tenant, count in wanted.items() if tenant not in limited}
+        granted = dict(wanted)
+        for tenant in self._limiting(wanted):
+            del granted[tenant]
+        return granted
 
     def admit(self, runs: list[Run]) -> None:
         for limiter, run in self._with_limiters(runs):
@@ -105,9 +107,7 @@ class TenantBreakers(TenantLimiter):
 
     def _limiting(self, tenants: Iterable[str]) -> dict[str, BreakerLimiter]:
         limiters = self._limiters
-        return {
-            tenant: limiters[tenant] for tenant in tenants if tenant in limiters and limiters[tenant].limits
-        }
+        return {tenant: limiters[tenant] for tenant in limiters.keys() & tenants if limiters[tenant].limits}
 
     def _with_limiters(self, runs: list[Run]) -> Iterator[tuple[BreakerLimiter, Run]]:
         limiters = self._limiters

@@ -67,9 +67,10 @@ class TenantLogReader(LogReader):
             if self._unread and not self.window.runnable:
                 self._lease(demand.worker, self._unread, SPILL_AT_ONCE, now)
         elif demand.gate_for is not None and (gate := self._gate) is not None:
-            for tenant, allowed in gate.allowances(self._deferred, now).items():
-                if allowed:
-                    self.window.put_back(self._release(tenant, allowed))
+            allowed = gate.allowances(self._deferred, now).items()
+            self.window.put_back(
+                [each for tenant, most in allowed if most for each in self._release(tenant, most)]
+            )
             # Even with no room, so that entries which are stuck behind hanging jobs are noticed.
             self.fill(demand.worker, max(min(gate.grant.limit, demand.limit), 1), demand.idle_slots, now)
             return gate.grant
@@ -131,10 +132,10 @@ class TenantLogReader(LogReader):
 
     def _release(self, tenant: str, most: int) -> list[Entry]:
         """Leaves out the entries that the window has dropped meanwhile, with their lease."""
-        deferred = sorted(self._deferred.pop(tenant), key=lambda entry: entry[0])
-        if len(deferred) > most:
-            self._deferred[tenant] = deferred[most:]
-        return [entry for entry in deferred[:most] if self.window.started.get(entry[0]) is entry]
+        if len(deferred := self._deferred.pop(tenant)) > most:
+            deferred.sort(key=lambda entry: entry[0])
+            deferred, self._deferred[tenant] = deferred[:most], deferred[most:]
+        return [entry for entry in deferred if self.window.started.get(entry[0]) is entry]
 
 
 def _tenant(entry: Entry) -> str:

@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import filterfalse
 from typing import NamedTuple, cast
 
@@ -23,8 +23,9 @@ _UNUSED = Usage()
 
 
 class _Outcome(NamedTuple):
-    """What a tenant got, its usage afterwards, and how long it must wait for more."""
+    """What each of these tenants got, its usage afterwards, and how long it must wait for more."""
 
+    tenants: list[str]
     granted: int
     usage: Usage
     rest: float
@@ -45,8 +46,8 @@ class TenantThrottles(TenantLimiter):
         self._in_use: Counter[str] = Counter()
         self._recorded: Counter[str] | None = Counter()
         """The permits that the shared value gives us, or None after a write whose fate is unknown."""
-        self._paid: dict[str, _Outcome] = {}
-        """What each tenant got at the last write."""
+        self._paid: list[_Outcome] = []
+        """What the tenants got at the last write."""
         self._unused: dict[str, int] = {}
         """The starts that were paid for then, and have not been made."""
         self._lapses_at = 0.0
@@ -68,8 +69,12 @@ class TenantThrottles(TenantLimiter):
         return {each: self.most_at_once - count for each, count in in_use.items()} | dict.fromkeys(resting, 0)
 
     def acquire(self, wanted: Mapping[str, int], *, is_ahead: bool) -> dict[str, int]:
-        throttle, within, outcomes = self._throttle, self._horizon if is_ahead else 0, dict[str, _Outcome]()
-        unused = {tenant: (count, self._paid[tenant].usage) for tenant, count in self._unused.items()}
+        throttle, within, outcomes = self._throttle, self._horizon if is_ahead else 0, list[_Outcome]()
+        unused = {
+            tenant: (self._unused[tenant], each.usage)
+            for each in (self._paid if self._unused else ())
+            for tenant in self._unused.keys() & each.tenants
+        }
         # While it books for a log, it does without reading the value and the clock each time.
         may_guess = self._is_alone and min(self._booked_at, self._clock_read_at) > time.monotonic() - TRUSTED
 
@@ -78,12 +83,11 @@ class TenantThrottles(TenantLimiter):
             self._is_alone = self._written is None or stored == self._written.value
             live = [group for group in stored if group[0].matters(now)]
             # Without a concurrency, nothing changes for the tenants that are not named, which are most.
-            named, others = (
-                (live, []) if throttle.concurrency else _split(live, wanted.keys() | unused.keys())
-            )
+            named, others = (live, []) if throttle.concurrency else _split(live, {*wanted, *unused})
             usages = self._current(named, unused, now)
-            outcomes.update(self._take(usages, wanted, now, within))
-            changed = others + _grouped(usages | {tenant: each.usage for tenant, each in outcomes.items()})
+            outcomes[:] = self._take(usages, wanted, now, within)
+            others += _grouped({tenant: usage for tenant, usage in usages.items() if tenant not in wanted})
+            changed = others + [(each.usage, each.tenants) for each in outcomes]
             latest = max((usage.paid_until for usage, _ in changed), default=math.inf)
             self._lapses_at = time.monotonic() + latest - now
             return changed
@@ -100,11 +104,13 @@ class TenantThrottles(TenantLimiter):
             delete_default=True,
             guess=self._written if may_guess else None,
         )
-        granted, now = {tenant: got for tenant, (got, _, _) in outcomes.items() if got}, time.monotonic()
+        granted, now = dict[str, int](), time.monotonic()
+        for tenants, got, _, rest in outcomes:
+            granted.update(dict.fromkeys(tenants if got else (), got))
+            self._rest_until.update(dict.fromkeys(tenants if rest else (), now + rest))
         if throttle.rate is not None:
             self._paid, self._unused = outcomes, granted.copy()
         self._recorded = self._in_use + Counter(granted) if throttle.concurrency else Counter()
-        self._rest_until.update({tenant: now + rest for tenant, (_, _, rest) in outcomes.items() if rest})
         return granted
 
     def book(self, wanted: Mapping[str, int]) -> dict[str, int]:
@@ -113,10 +119,12 @@ class TenantThrottles(TenantLimiter):
         return self.acquire(wanted, is_ahead=True)
 
     def admit(self, runs: list[Run]) -> None:
-        tenants, unused = _tenants_of(runs), self._unused
+        unused = self._unused
         if self._throttle.concurrency:
-            self._in_use.update(tenants)
-        for tenant in tenants:
+            self._in_use.update(_tenants_of(runs))
+        if len(runs) >= sum(unused.values()):
+            unused.clear()
+        for tenant in _tenants_of(runs) if unused else ():
             if (count := unused.pop(tenant, 0)) > 1:
                 unused[tenant] = count - 1
 
@@ -145,17 +153,18 @@ class TenantThrottles(TenantLimiter):
 
     def _take(
         self, usages: Mapping[str, Usage], wanted: Mapping[str, int], now: float, within: float
-    ) -> dict[str, _Outcome]:
+    ) -> Iterator[_Outcome]:
         """Tenants that share a usage mostly ask alike, and so get one answer and go on sharing."""
-        throttle, answers, outcomes = self._throttle, dict[tuple[int, int, int], _Outcome](), {}
+        throttle, in_use, alike = self._throttle, self._in_use, defaultdict[object, list[str]](list)
+        known = {tenant: (id(usages.get(tenant)), in_use[tenant]) for tenant in {*usages, *in_use}}
         for tenant, count in wanted.items():
-            usage, in_use = usages.get(tenant, _UNUSED), self._in_use.get(tenant, 0)
-            if (outcome := answers.get(question := (id(usage), in_use, count))) is None:
-                usage, got = throttle.take(usage, self._heartbeat.id, in_use, count, now, within)
-                rest = throttle.rest(usage, now, within) or SHORT_REST * (got < count)
-                outcome = answers[question] = _Outcome(got, usage, rest)
-            outcomes[tenant] = outcome
-        return outcomes
+            alike[(known[tenant], count) if tenant in known else count].append(tenant)
+        for tenants in alike.values():
+            usage, count = usages.get(first := tenants[0], _UNUSED), wanted[first]
+            usage, got = throttle.take(usage, self._heartbeat.id, in_use[first], count, now, within)
+            yield _Outcome(
+                tenants, got, usage, throttle.rest(usage, now, within) or SHORT_REST * (got < count)
+            )
 
     def _current(
         self, stored: TenantUsages, unused: Mapping[str, tuple[int, Usage]], now: float
