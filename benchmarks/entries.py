@@ -99,7 +99,9 @@ COMPARISONS = {
     "four-workers": ("one-worker", heat(NexJob, share=1 / 6, handler="slow", concurrency=25, processes=4)),
 }
 
-MANY_KEYS = {"topic": {"keys": "many"}, "guarded": True}
+# A heat ends with the busiest tenants waiting for their own rate, which would weigh on a short one.
+MANY_KEYS = {"topic": {"keys": "many"}, "guarded": True, "share": 3}
+FIVE_TENANTS = {"fields": ["tenant"], "expressions": {"tenant": "items[0].quantity"}}
 WAITING = {"handler": "waits", "concurrency": 200}
 PER_TENANT = {"fields": ["tenant"], "per_tenant": True}
 
@@ -113,6 +115,8 @@ TENANT_COMPARISONS = {
     "tenant-field": ("no-tenants", empty(NexJob, fields=["ordered", "dedupe", "tenant"], **MANY_KEYS)),
     "tenants": ("no-tenants", empty(WithBadNeighbours, **MANY_KEYS, **PER_TENANT)),
     "tenants-logging": ("no-tenants-logging", heat(WithBadNeighbours, **MANY_KEYS, **PER_TENANT)),
+    "tenant-alone": ("no-tenants-logging", heat(NexJob, fields=["tenant"], **MANY_KEYS)),
+    "five-tenants": ("no-tenants-logging", heat(NexJob, **MANY_KEYS, **FIVE_TENANTS)),
     "tenants-waiting": ("no-tenants-waiting", heat(WithBadNeighbours, **MANY_KEYS, **WAITING, **PER_TENANT)),
 }
 TENANTS = TENANT_YARDSTICKS | {name: measure for name, (_, measure) in TENANT_COMPARISONS.items()}

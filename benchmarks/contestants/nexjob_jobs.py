@@ -85,7 +85,8 @@ def make_app(heat):
         settings["throttle"] = Throttle("hooks", rate=20, per_tenant=True)
         app.queue("default", breaker=Breaker(per_tenant=True))
     handle = app.job(name="handle", **settings)(handler)
-    fields = {name: Field(FIELDS[name]) for name in options.get("fields", ())}
+    expressions = FIELDS | options.get("expressions", {})
+    fields = {name: Field(expressions[name]) for name in options.get("fields", ())}
     target = Route(field="number", jobs={"-1": SKIP}, default=handle) if options.get("filters") else handle
     app.bind(
         KafkaTrigger(events, heat.topic, group=heat.group), target, **{"ordered": options["ordered"]} | fields

@@ -83,7 +83,7 @@ class Postgres(Store):
     add_to_ledger = "insert into ledger (number) values (%s)"
 
     replies = (
-        ("an enqueue", "trigger", reply_with(b"enqueue\0")),
+        ("an enqueue", "trigger", reply_with(b"ids\0")),
         ("a claim", "worker", reply_with(MARK.encode())),
         ("a result", "worker", reply_with(b"refused\0")),
         ("a job's commit", "worker", reply_with(b"COMMIT\0")),

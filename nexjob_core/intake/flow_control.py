@@ -1,6 +1,7 @@
 """Decides whether a binding may take messages: a pause, its backlog, its lease and rival bindings."""
 
 from collections.abc import Iterable
+from shlex import quote
 
 from nexjob_core.errors import ConfigError
 from nexjob_core.fleet.heartbeat import Heartbeat
@@ -63,7 +64,7 @@ class FlowControl:
 
     def why_closed(self) -> str | None:
         if self.is_paused:
-            return "It was paused by hand. Run: nexjob bindings resume"
+            return f"It was paused by hand. Run: nexjob bindings resume {quote(self._binding.name)}"
         if self.backlog.room(self._store) <= 0:
             return self.backlog.why_full
         return None

@@ -10,11 +10,10 @@ from nexjob_core.jobs.dead_letter import dead_letter_jobs, forwarded_letters
 from nexjob_core.policies.breaker import Breaker
 from nexjob_core.policies.retry import default_backoff
 from nexjob_core.store import Error, Report, State, Transition
-from nexjob_core.support.text import storable
 from nexjob_core.telemetry import providers
 from nexjob_core.telemetry.logs import job_attributes
 from nexjob_core.telemetry.trace import traced
-from nexjob_core.worker.error_reports import describe, printed
+from nexjob_core.worker.error_reports import Examined, describe, examine
 from nexjob_core.worker.run_context import RunContext
 
 log = logging.getLogger("nexjob")
@@ -32,7 +31,7 @@ def counts_for_breaker(run: RunContext, breaker: Breaker | None, error: BaseExce
         _log(
             run,
             logging.ERROR,
-            trouble,
+            examine(trouble).loggable,
             "The `when` of the breaker of %s failed, so the error counts.",
             run.queue,
         )
@@ -40,10 +39,10 @@ def counts_for_breaker(run: RunContext, breaker: Breaker | None, error: BaseExce
 
 
 def add_consequences(
-    run: RunContext, transition: Transition, error: BaseException, cause: Error, least_delay: float
+    run: RunContext, transition: Transition, error: BaseException, examined: Examined, least_delay: float
 ) -> None:
     """Adds the error to a transition, and either the delay before the next attempt or the dead letters."""
-    job, again = run.job, transition.to is State.ENQUEUED
+    (cause, loggable), job, again = examined, run.job, transition.to is State.ENQUEUED
     transition.report = Report(cause, transition.report.logs if transition.report else ())
     # The message may quote a body, so it is shown as a literal: on one line, with no control codes.
     raised, facts = (
@@ -59,14 +58,21 @@ def add_consequences(
     elif run.canary and run.dependency_failed:
         with _sentry_event(run, error, is_final=False):
             told = f"{raised}. It was the breaker's trial job, so this does not count as an attempt."
-            _log(run, logging.WARNING, error, told, *facts)
+            _log(run, logging.WARNING, loggable, told, *facts)
     elif again:
         transition.delay = max(_backoff(run), least_delay)
         with _sentry_event(run, error, is_final=False):
-            _log(run, logging.WARNING, error, f"{raised}; it runs again in %.3g s.", *facts, transition.delay)
+            _log(
+                run,
+                logging.WARNING,
+                loggable,
+                f"{raised}; it runs again in %.3g s.",
+                *facts,
+                transition.delay,
+            )
     else:
         with _sentry_event(run, error, is_final=True):
-            _log(run, logging.ERROR, error, f"{raised}, and has failed.", *facts)
+            _log(run, logging.ERROR, loggable, f"{raised}, and has failed.", *facts)
     if not again:
         claim, app = run.claim, job.client.app
         forwarded = forwarded_letters(app, claim, claim.body, claim.envelope, cause, job.keep_on_success)
@@ -79,7 +85,11 @@ def asked_wait(run: RunContext, error: BaseException) -> float | None:
         return run.job.retry.asked_wait(error)
     except BaseException as trouble:
         _log(
-            run, logging.ERROR, trouble, "The `later` function of %s failed, so the attempt counts.", run.name
+            run,
+            logging.ERROR,
+            examine(trouble).loggable,
+            "The `later` function of %s failed, so the attempt counts.",
+            run.name,
         )
         return None
 
@@ -118,7 +128,7 @@ def _backoff(run: RunContext) -> float:
         _log(
             run,
             logging.ERROR,
-            error,
+            examine(error).loggable,
             "The backoff function of %s failed, so the default one is used.",
             run.name,
         )
@@ -129,9 +139,6 @@ def _log(run: RunContext, level: int, error: BaseException | None, text: str, *a
     """Logs with the error's stack. If logging raises, the job must still end."""
     if not log.isEnabledFor(level):
         return
-    text_of_stack = None if error is None else printed(error)
-    # A handler would drop the whole record if it could not print the stack, or encode it.
-    is_fit = text_of_stack is not None and storable(text_of_stack, len(text_of_stack)) == text_of_stack
-    stack = (type(error), error, traceback_of(error)) if is_fit and error is not None else None
+    stack = None if error is None else (type(error), error, traceback_of(error))
     with suppress(BaseException):
         log.log(level, text, *arguments, exc_info=stack, extra=job_attributes(run.claim, run.traceparent))

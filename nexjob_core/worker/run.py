@@ -28,7 +28,7 @@ from nexjob_core.support.durations import seconds
 from nexjob_core.telemetry import providers
 from nexjob_core.telemetry.counts import count_transitions
 from nexjob_core.telemetry.trace import traced
-from nexjob_core.worker.error_reports import describe
+from nexjob_core.worker.error_reports import examine
 from nexjob_core.worker.failures import add_consequences, asked_wait, counts_for_breaker, log_refund, put_off
 from nexjob_core.worker.lending import LendingRun
 from nexjob_core.worker.log_capture import LogTail
@@ -266,19 +266,19 @@ class Run(LendingRun):
         return transition
 
     def failure(self, error: BaseException, *, is_final: bool = False) -> Transition:
-        cause = describe(error, self.job.function)
+        examined = examine(error, self.job.function)
         self.dependency_failed = (
             counts_for_breaker(self, self._environment.declared.breakers.get(self.queue), error) or None
         )
         asked = None if is_final else asked_wait(self, error)
         if asked is not None and self.may_wait(asked):
             self._notes = replace(self.notes, put_off=self._put_off_with(asked))
-            return put_off(self, self.requeue(asked), cause)
+            return put_off(self, self.requeue(asked), examined.cause)
         again = not is_final and self.job.retry.allows(self.attempt, error)
         if not again and self.notes.put_off:
             self._notes = replace(self.notes, put_off=0.0)  # an operator's retry starts afresh
         transition = self._transition(State.ENQUEUED if again else State.FAILED)
-        add_consequences(self, transition, error, cause, min(asked or 0, self._later_for))
+        add_consequences(self, transition, error, examined, min(asked or 0, self._later_for))
         return transition
 
     def may_wait(self, asked: float) -> bool:

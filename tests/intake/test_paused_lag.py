@@ -66,6 +66,8 @@ def wait_for_lag(app, lag, triggers=1):
 def test_it_asks_the_broker(app, broker, request):
     with paused(app, request.getfixturevalue(f"on_{broker}")).running():
         wait_for_lag(app, 7)
+        (binding,) = overview(app.store, "shop", {}).bindings
+    assert binding.reason.endswith("Run: nexjob bindings resume orders")
     assert counts(app) == {}
 
 

@@ -10,6 +10,8 @@ from nexjob_core.store.relational.transaction import Transaction
 from nexjob_core.store.rules import parkings
 
 _MANY = 200
+"""For more keys than this, it is quicker to list those that have rows than to ask about each."""
+_LONGEST_LIST = 2000
 
 
 class Leaving(Protocol):
@@ -41,7 +43,7 @@ def with_rows(transaction: Transaction, order_hashes: Collection[int | None]) ->
     wanted = {each for each in order_hashes if each is not None}
     # A long log may have a million keys, of which few have rows.
     if len(wanted) > _MANY:
-        limit = min(len(wanted), 10 * _MANY)
+        limit = min(len(wanted), _LONGEST_LIST)
         if len(found := transaction.column("all_keys_with_rows", limit=limit)) < limit:
             return wanted.intersection(found)
     return set(transaction.column("keys_with_rows", order_hashes=list(wanted)))
