@@ -138,8 +138,8 @@ select pg_advisory_xact_lock(hashtext('nexjob schema'))
 -- Any role sees another's xmin, but only with pg_read_all_stats when its transaction began.
 select holder, transactions, nexjob_store.epoch(since), cure
 from (
-    select
-        format('session %%s of the role %%s', pid, usename) || coalesce(' (' || nullif(application_name, '') || ')', ''),
+    select format('session %%s of the role %%s', pid, usename)
+            || coalesce(' (' || nullif(application_name, '') || ')', ''),
         greatest(age(backend_xmin), age(backend_xid)), xact_start, format('select pg_terminate_backend(%%s)', pid)
     from pg_stat_activity
     where (datname = current_database() or datname is null) and usename is not null and pid <> pg_backend_pid()

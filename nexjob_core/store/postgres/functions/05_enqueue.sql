@@ -22,8 +22,8 @@ end $$;
 -- The lock keeps the app's unused job types from being pruned while we begin to use one.
 create or replace function use_job_type(its job_types) returns void language plpgsql as $$
 begin
-    perform pg_advisory_xact_lock_shared(name_hash(its.app, ''));
-    insert into job_types values (its.*) on conflict do nothing;
+    perform pg_advisory_xact_lock_shared(nexjob_store.name_hash(its.app, ''));
+    insert into nexjob_store.job_types values (its.*) on conflict do nothing;
 end $$;
 
 -- Stores new jobs, for which the caller has made way. It leaves out the follow-ups of `refused` transitions.
@@ -97,17 +97,18 @@ begin
 end $$;
 
 -- The same with less work, for what most direct enqueues are: one job that has only its arguments, and is due now.
--- It reads no table, so of the settings in 13_settings.sql it needs only the search path.
+-- It reads no table and so needs none of 13_settings.sql, which would slow it. Hence the full names.
 create or replace function enqueue_one(its job_types, priority integer, envelope bytea, body bytea, skew float8)
-returns bigint language plpgsql set search_path = nexjob_store, pg_temp as $$
+returns bigint language plpgsql as $$
 declare
-    now timestamptz := clock(skew);
-    id bigint := nextval('ids');
+    now timestamptz := nexjob_store.clock(skew);
+    id bigint := nextval('nexjob_store.ids');
 begin
-    perform commit_durably();
-    perform use_job_type(its);
-    insert into inputs (id, job_type, created_at, envelope, body) values (id, its.job_type, now, envelope, body);
-    insert into live (id, job_type, place, claim_order, run_at, state, priority, parked)
-    values (id, its.job_type, id, claim_order(priority, id), now, 'enqueued', priority, false);
+    perform nexjob_store.commit_durably();
+    perform nexjob_store.use_job_type(its);
+    insert into nexjob_store.inputs (id, job_type, created_at, envelope, body)
+    values (id, its.job_type, now, envelope, body);
+    insert into nexjob_store.live (id, job_type, place, claim_order, run_at, state, priority, parked)
+    values (id, its.job_type, id, nexjob_store.claim_order(priority, id), now, 'enqueued', priority, false);
     return id;
 end $$;

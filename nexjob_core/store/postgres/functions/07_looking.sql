@@ -85,15 +85,16 @@ language sql as $$
     group by tenant order by count(*) desc, tenant limit most
 $$;
 
--- The jobs that are being processed. It is one statement, or a job that is spilled meanwhile would be missed.
-create or replace function claimed(of_app text) returns table (id bigint, worker text) language sql stable as $$
-    select id, worker from (
-        select id, worker, job_type from live where state = 'processing'
+-- The rows that are being processed, and the segments that have started entries.
+-- It is one statement, or a job that is spilled meanwhile would be missed.
+create or replace function claimed(of_app text) returns table (row_id bigint, segment bigint, worker text)
+language sql stable as $$
+    select id, first_id, worker from (
+        select id, null::bigint as first_id, worker, job_type from live where state = 'processing'
         union all
-        select id, segments.worker, (select job_type from logs where log = segments.log)
-        from segments, entries_in(segments) where segments.worker is not null and bit_count(started) > 0 and is_started
-    ) job
-    where (job_type in (select job_types_of(of_app))) is true
+        select null, first_id, worker, (select job_type from logs where log = segments.log) from segments
+        where worker is not null and bit_count(started) > 0
+    ) each where (job_type in (select job_types_of(of_app))) is true
 $$;
 
 create or replace function busy_workers(of_app text) returns setof text
@@ -101,8 +102,10 @@ language sql as $$ select distinct worker from claimed(of_app) $$;
 
 create or replace function in_flight(of_app text, of_worker text, skip_locked boolean) returns setof bigint
 language sql as $$
-    select id from claimed(of_app) job where worker = of_worker and (
-        not skip_locked or (select true from live where id = job.id) is null  -- an entry has no row to lock
-        or (select true from live where id = job.id for update skip locked)
-    )
+    select id from claimed(of_app) each cross join lateral (
+        select row_id as id where segment is null
+            and (not skip_locked or (select true from live where id = row_id for update skip locked))
+        union all
+        select id from entries where first_id = segment and is_started offset 0
+    ) job where worker = of_worker
 $$;

@@ -1,6 +1,6 @@
 -- Takes the jobs' rows out of `live`, and puts each where its transition says. Returns what is left to do for them.
 create or replace function move_rows(
-    given transitions, now timestamptz, inout counts job_count[], out refused bigint[], out first_order bigint,
+    given transitions, now timestamptz, out counts job_count[], out refused bigint[], out first_order bigint,
     out vacant vacancy[], out with_dependencies bigint[]
 ) language plpgsql as $$
 declare
@@ -45,7 +45,7 @@ begin
         array_agg((order_hash, place)::vacancy)
             filter (where order_hash is not null and not parked and target <> 'enqueued' and holds is null),
         array_agg(id) filter (where has_dependencies and target <> 'enqueued'),
-        counts || array(
+        array(
             select (job_type, target, coalesce(fingerprint, ''), count(*), coalesce(date_part('epoch',
                 sum(started_at - run_at) filter (where state = 'processing' and started_at > run_at)), 0))::job_count
             from moved where target <> 'enqueued' or fingerprint is not null group by job_type, target, fingerprint
@@ -77,6 +77,7 @@ declare
     started bigint[];
     unstarted bigint[];
     their_keys bigint[];
+    step record;
 begin
     perform commit_durably();
     if follow_ups.names is not null then
@@ -103,12 +104,17 @@ begin
     end if;
 
     if given.id is not null then
-        select * into counts, refused, first_order, vacant, with_dependencies from move_rows(given, now, counts);
+        step := move_rows(given, now);
+        refused := step.refused;
+        with_dependencies := step.with_dependencies;
+        counts := counts || step.counts;
         if refused is not null and is_jobs_own then
             raise 'This worker no longer holds job %.', refused[1] using errcode = 'NJ004';
-        elsif vacant is not null then
-            select * into vacant, first_order from advance(vacant, first_order, skew);
+        elsif step.vacant is not null then
+            step := advance(step.vacant, step.first_order, skew);
         end if;
+        vacant := step.vacant;
+        first_order := step.first_order;
     end if;
     -- Others may be finishing the rows of these entries' keys, so those are locked in one pass with the vacant.
     if unstarted is not null then
@@ -117,11 +123,15 @@ begin
         perform spill(unstarted, null);
     end if;
     if vacant is not null or follow_ups.job_type is not null or with_dependencies is not null then
-        perform lock_jobs(follow_ups.parent);
+        if follow_ups.parent is not null then
+            perform lock_jobs(follow_ups.parent);
+        end if;
         -- One pass for both kinds of key, or two finishers whose follow-ups cross would deadlock.
         opened := lock_keys(array(select order_hash from unnest(vacant)) || follow_ups.key_of_row);
         child_apps := settle_dependencies(with_dependencies, now);
-        perform add_jobs(follow_ups, their_bodies, opened, refused, now) where follow_ups.job_type is not null;
+        if follow_ups.job_type is not null then
+            perform add_jobs(follow_ups, their_bodies, opened, refused, now);
+        end if;
         first_order := least(first_order, advance_or_close(vacant, skew));
     end if;
     perform add_to_counters(counts, now);
