@@ -84,8 +84,12 @@ create or replace function make_rows(ids bigint[], leaving bigint[]) returns voi
 declare
     seen record;
 begin
-    select array_agg(distinct log) as logs, array_agg(order_hash) as keys, max(id) as last into seen
-    from entries_of(ids) where not is_started and id not in (select unnest(leaving));
+    select array_agg(distinct log) as logs, array_agg(order_hash) filter (where waits) as keys,
+        max(id) filter (where waits) as last into seen
+    from (select *, not is_started and id not in (select unnest(leaving)) as waits from entries_of(ids)) entry;
+    if seen.logs is null then
+        return;
+    end if;
     perform take_out(ids || array(select id from entries_of_keys(seen.logs, seen.keys) where id < seen.last), leaving);
 end $$;
 

@@ -20,6 +20,7 @@ begin
 end $$;
 
 -- The lock keeps the app's unused job types from being pruned while we begin to use one.
+-- It has full names because `enqueue_one` calls it.
 create or replace function use_job_type(its job_types) returns void language plpgsql as $$
 begin
     perform pg_advisory_xact_lock_shared(nexjob_store.name_hash(its.app, ''));

@@ -78,6 +78,9 @@ begin
         select ctid, child from dependencies where outcome is not null and not noted and app = of_app
         order by child, parent limit most
     ) ended;
+    if rows is null then
+        return 0;
+    end if;
     perform lock_jobs(children);
     for news in
         with met as (
