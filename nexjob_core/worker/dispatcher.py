@@ -265,10 +265,9 @@ class Dispatcher:
         claims = self._exchange(demand, with_results=may_write)
         of_tenants = [claim for claim in claims if claim.tenant is not None]
         plain = [claim for claim in claims if claim.tenant is None] if of_tenants else claims
-        if plain and self.in_flight.take(plain, room.slots, ahead, has_rows_ahead=rows_ahead):
+        if self.in_flight.take(plain, room.slots, ahead, has_rows_ahead=rows_ahead):
             self._rows_may_wait_from = time.monotonic() + POLL
-        if of_tenants:
-            self.in_flight.take(of_tenants, room.slots, room.ahead, has_rows_ahead=False)
+        self.in_flight.take(of_tenants, room.slots, room.ahead, has_rows_ahead=False)
         if claims and self._feed.is_saturated:
             time.sleep(HEAD_START)
         wait = min(self._feed.work_in(demand), SECOND_TRY if claims else POLL)

@@ -28,12 +28,8 @@ def counts_for_breaker(run: RunContext, breaker: Breaker | None, error: BaseExce
     try:
         return breaker.when is None or any(map(breaker.when, errors))
     except BaseException as trouble:
-        _log(
-            run,
-            logging.ERROR,
-            examine(trouble).loggable,
-            "The `when` of the breaker of %s failed, so the error counts.",
-            run.queue,
+        _log_broken_function(
+            run, trouble, "The `when` of the breaker of %s failed, so the error counts.", run.queue
         )
         return True
 
@@ -84,12 +80,8 @@ def asked_wait(run: RunContext, error: BaseException) -> float | None:
     try:
         return run.job.retry.asked_wait(error)
     except BaseException as trouble:
-        _log(
-            run,
-            logging.ERROR,
-            examine(trouble).loggable,
-            "The `later` function of %s failed, so the attempt counts.",
-            run.name,
+        _log_broken_function(
+            run, trouble, "The `later` function of %s failed, so the attempt counts.", run.name
         )
         return None
 
@@ -125,14 +117,15 @@ def _backoff(run: RunContext) -> float:
     try:
         return run.job.retry.wait_after(run.attempt)
     except BaseException as error:
-        _log(
-            run,
-            logging.ERROR,
-            examine(error).loggable,
-            "The backoff function of %s failed, so the default one is used.",
-            run.name,
+        _log_broken_function(
+            run, error, "The backoff function of %s failed, so the default one is used.", run.name
         )
         return default_backoff(run.attempt)
+
+
+def _log_broken_function(run: RunContext, error: BaseException, text: str, name: str) -> None:
+    """For a function that the app gave to a policy, and that has raised."""
+    _log(run, logging.ERROR, examine(error).loggable, text, name)
 
 
 def _log(run: RunContext, level: int, error: BaseException | None, text: str, *arguments: object) -> None:

@@ -95,6 +95,8 @@ class InFlight:
 
         It gives back any others for which there are no `slots`, and says how many.
         """
+        if not claims:
+            return 0
         jobs, environment = self._jobs, self.environment
         runs = [Run(claim, jobs[claim.name], environment) for claim in claims]
         self.add(runs)

@@ -119,12 +119,10 @@ class TenantThrottles(TenantLimiter):
         return self.acquire(wanted, is_ahead=True)
 
     def admit(self, runs: list[Run]) -> None:
-        unused = self._unused
+        tenants, unused = _tenants_of(runs), self._unused
         if self._throttle.concurrency:
-            self._in_use.update(_tenants_of(runs))
-        if len(runs) >= sum(unused.values()):
-            unused.clear()
-        for tenant in _tenants_of(runs) if unused else ():
+            self._in_use.update(tenants)
+        for tenant in tenants:
             if (count := unused.pop(tenant, 0)) > 1:
                 unused[tenant] = count - 1
 

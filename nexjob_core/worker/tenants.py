@@ -137,7 +137,7 @@ class Tenants:
             return self._start_batch(job_type, job.batch.size, is_reserved=reserve > 0)
         limits = self._permits(job_type, self._choose(job_type, limit, reserve), is_ahead=is_ahead)
         claims = self._claim(Grant(*job_type, limit, max_bytes=MOST_BYTES if is_ahead else None), limits)
-        if claims and self._in_flight.take(
+        if self._in_flight.take(
             claims, room.slots, {job_type[1]} if is_ahead else (), has_rows_ahead=is_ahead
         ):
             self._no_ahead_until = time.monotonic() + 1  # they were retries, which may not wait for a slot
